@@ -1,0 +1,42 @@
+"""The `daerm` command. Each module adds its arguments, and imports what is slow only inside `run`."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from .. import __version__
+from ..method.errors import DaermError
+from . import cache, consistency, dataset, demo, doctor, features, geoyfcc, longtail, predict, report, train
+
+_COMMANDS = (demo, train, predict, report, features, dataset, doctor, cache, consistency, longtail, geoyfcc)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="daerm", description="Domain-adaptive domain generalization.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for module in _COMMANDS:
+        # No abbreviations: a flag added later would break the scripts that used one.
+        name, summary = module.__name__.rpartition(".")[2], module.__doc__
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    module = next(module for module in _COMMANDS if module.__name__.endswith(f".{args.command}"))
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+            return module.run(args) or 0
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (DaermError, OSError) as error:
+        print(f"daerm {args.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return 130

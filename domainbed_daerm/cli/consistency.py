@@ -1,0 +1,66 @@
+"""Measure a trained run's accuracy on its held-out domains against the number of prototype points."""
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+from ..method.errors import DaermError
+from .common import add_device, path, positive
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=path, metavar="RUN", help="a run of `daerm train` or of DomainBed")
+    parser.add_argument("--data", metavar="DATA", help="where its data is now, if that has moved")
+    parser.add_argument(
+        "--repeats", type=positive, default=20, help="random supports of each size (default: %(default)s)"
+    )
+    parser.add_argument("--plot", type=path, metavar="FILE.png", help="default: RUN/consistency.png")
+    add_device(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from ..model import load
+    from ..report.consistency import HeldOut, consistency
+    from ..report.plots import plot_consistency
+    from ..report.records import read_run
+    from ..report.rendering import render
+    from ..report.tables import Score, Table
+    from ..training.distributed import choose_device
+
+    model, records = load(args.folder).to(choose_device(args.device)), read_run(args.folder, [])
+    if not records or not records[0]["args"]["test_envs"]:
+        raise DaermError(f"{args.folder} has no records of a held-out domain. Train with --test_envs.")
+    table = consistency(model, [HeldOut(*parts) for parts in _held_out(records[0], args.data)], args.repeats)
+    rows = [[r.domain, r.points, Score(r.accuracy, r.spread), f"{r.radius:.3g}"] for r in table.itertuples()]
+    title = f"Accuracy, and its standard deviation over {args.repeats} supports"
+    print(render([Table(title, ["Domain", "Points", "Accuracy", "Error radius"], rows)], "text"))
+    print(f"Saved {plot_consistency(table, args.plot or args.folder / 'consistency.png')}.")
+
+
+def _held_out(record: dict[str, Any], data: str | None) -> Iterator[tuple[Any, ...]]:
+    import numpy as np
+    import torch
+
+    from ..data.sources import is_named, open_dataset
+    from ..data.splits import Splits
+    from ..method.sampling import in_batches
+    from ..plugin.networks import job_settings
+    from ..plugin.rebuilding import held_out_domains
+
+    args = record["args"]
+    if "env_names" not in args and not is_named(args["dataset"]):  # one of DomainBed's own datasets
+        yield from held_out_domains({**args, "data_dir": data or args["data_dir"]}, record["hparams"])
+        return
+    settings = job_settings(record["hparams"])
+    dataset = open_dataset(
+        data or (args["dataset"] if is_named(args["dataset"]) else args["data_dir"]), settings, lambda paths: []
+    )
+    if dataset.names != args.get("env_names", dataset.names):
+        raise DaermError(
+            f"The run had the domains {args['env_names']}, and this data has {dataset.names}. Check --data."
+        )
+    splits = Splits.of(dataset, [], args["test_envs"], args["holdout_fraction"], args["trial_seed"])
+    for env in splits.test:
+        scored = splits.ins[env]
+        batches = zip(in_batches(scored.inputs, np.arange(len(scored)), 0), torch.from_numpy(scored.labels).split(64))
+        yield scored.name, splits.outs[env].inputs, batches

@@ -1,0 +1,74 @@
+"""Train ERM and DAERM on rotated digits, holding out each of 12 angles in turn. Needs no network."""
+
+import argparse
+import os
+from pathlib import Path
+
+from .common import path, positive
+
+_MAPPED = 3  # the held-out domain of the run whose prototypes are drawn
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--output_dir", type=path, default=Path("daerm-demo"), metavar="DIR", help="default: %(default)s"
+    )
+    parser.add_argument("--steps", type=positive, help="main steps per run (default: 501)")
+
+
+def run(args: argparse.Namespace) -> None:
+    print("Rotated digits: 24 runs, each trained on 11 angles and tested on the twelfth.", flush=True)
+
+    from ..data import digits
+    from ..report import plots, tables
+    from ..report.records import read_sweep
+    from ..report.rendering import render
+    from ..report.selection import METHODS, select
+    from ..training.job import Job
+    from ..training.pool import train_all
+
+    folder, method = args.output_dir, METHODS["training-domain"]
+    jobs = [
+        Job(digits.NAME, str(folder / f"{name}-{angle}"), name, test_envs=[f"index:{env}"], steps=args.steps, seed=env)
+        for name in ("DAERM", "ERM")
+        for env, angle in enumerate(digits.ANGLES)
+    ]
+    left = [job for job in jobs if not Path(job.output_dir, "done").exists()]
+    if len(left) < len(jobs):
+        print(
+            f"Keeping the {len(jobs) - len(left)} finished runs in {folder}. For new ones, choose another --output_dir."
+        )
+    os.environ["DAERM_CACHE"] = "0"  # leave nothing outside the folder
+    train_all(left)
+
+    records = read_sweep(folder).records
+    selected = select(records, method)
+    accuracy = tables.accuracy_table(records, selected, digits.NAME, method.title)
+    bare = [
+        [name, *(score and tables.Score(score.mean) for score in scores)] for name, *scores in accuracy.rows
+    ]  # one trial has no error
+    print(
+        "\n"
+        + render(
+            [tables.Table(accuracy.title, accuracy.header, bare), tables.gain_table(selected, method.title)], "text"
+        )
+    )
+    saved = [
+        *plots.plot_sweep(records, selected, folder),
+        _map(Path(jobs[_MAPPED].output_dir), folder / "prototypes.png"),
+    ]
+    print("Saved " + ", ".join(map(str, saved)))
+
+
+def _map(run: Path, output: Path) -> Path:
+    import numpy as np
+
+    from ..data.digits import rotated_digits
+    from ..model import load
+    from ..report.plots import plot_prototypes
+
+    encoder, dataset = load(run).encoder, rotated_digits()
+    assert encoder is not None
+    names, held_out = [f"{name}°" for name in dataset.names], dataset.domains[_MAPPED]
+    new_name, new = names.pop(_MAPPED), encoder.prototype([held_out.inputs.read(np.arange(len(held_out)))])
+    return plot_prototypes(encoder.prototypes.numpy(), names, new.mean.numpy(), new_name, output)

@@ -1,0 +1,118 @@
+"""Check that DomainBed sweeps will work here, and say how to fix what will not."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..method.errors import DaermError
+from ..plugin import hook
+from ..plugin.checkout import find_checkout
+
+Finding = tuple[str, str, str]  # verdict, what was found, fix
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backbone", metavar="NAME", help="load this timm model, in place of looking for the defaults")
+    parser.add_argument("--backbone_weights", metavar="FILE")
+
+
+def run(args: argparse.Namespace) -> int:
+    failed = False
+    for check in (_hook(), _python(), _domainbed(), _weights(args)):
+        for verdict, found, fix in check:
+            print(f"{verdict:<5} {found}" + (f"\n      Fix: {fix}" if fix else ""), flush=True)
+            failed |= verdict == "FAIL"
+    return int(failed)
+
+
+def _hook() -> Iterator[Finding]:
+    if hook.is_installed():
+        yield "ok", "The start-up hook is active.", ""
+    elif os.environ.get("DAERM_DISABLE"):
+        yield "FAIL", "The start-up hook is turned off.", "Unset DAERM_DISABLE."
+    else:
+        yield (
+            "FAIL",
+            "The start-up hook is not installed.",
+            "Install the package with pip or uv; PYTHONPATH is not enough.",
+        )
+
+
+def _python() -> Iterator[Finding]:
+    python = shutil.which("python")
+    prefix = (
+        python
+        and subprocess.run([python, "-c", "import sys; print(sys.prefix)"], capture_output=True, text=True).stdout
+    )
+    if prefix and Path(prefix.strip()).resolve() == Path(sys.prefix).resolve():
+        yield "ok", "The `python` on PATH, which runs a sweep's jobs, is this one.", ""
+    else:
+        fix = f"Activate this environment, or put {Path(sys.executable).parent} first on PATH."
+        yield "FAIL", f"The `python` on PATH is {python or 'missing'}, not {sys.executable}.", fix
+
+
+def _domainbed() -> Iterator[Finding]:
+    checkout = find_checkout()
+    if checkout is None:
+        yield (
+            "FAIL",
+            "No DomainBed checkout was found.",
+            "Clone github.com/facebookresearch/DomainBed, and set DOMAINBED_DIR to it.",
+        )
+        return
+    yield "ok", f"DomainBed is in {checkout}.", ""
+    with tempfile.TemporaryDirectory() as scratch:
+        job = ["--algorithm", "DAERM", "--dataset", "RotatedDigits", "--steps", "1", "--hparams", '{"proto_steps": 1}']
+        command = [sys.executable, "-m", "domainbed.scripts.train", *job, "--output_dir", scratch]
+        result = subprocess.run(
+            command, cwd=checkout, env={**os.environ, "DAERM_CACHE": "0"}, capture_output=True, text=True
+        )
+    if result.returncode == 0:
+        yield "ok", "It fits: a one-step DAERM job ran in it.", ""
+        return
+    error = (result.stderr.strip().splitlines() or [f"exit code {result.returncode}"])[-1]
+    if not hook.is_installed():
+        fix = "Fix the start-up hook first."
+    elif error.startswith(("ModuleNotFoundError", "ImportError")):
+        fix = 'In this project\'s folder, run `pip install ".[domainbed]"`.'
+    else:
+        fix = "Use an unmodified checkout; commit b93c22a is tested."
+    yield "FAIL", f"A one-step DAERM job failed: {error}", fix
+
+
+def _weights(args: argparse.Namespace) -> Iterator[Finding]:
+    import torch
+    from huggingface_hub import try_to_load_from_cache
+
+    from ..method.backbones import TimmBackbone
+    from ..method.settings import Settings
+    from ..training.preparation import DEFAULT_BACKBONE
+
+    if args.backbone or args.backbone_weights:
+        try:
+            TimmBackbone(
+                (3, 224, 224), Settings.read({"backbone": args.backbone, "backbone_weights": args.backbone_weights})
+            )
+            yield "ok", f"The weights of {args.backbone} load.", ""
+        except DaermError as error:
+            yield "FAIL", f"The weights of {args.backbone} do not load.", str(error)
+        return
+
+    def cached(name: str) -> bool:
+        return isinstance(try_to_load_from_cache(f"timm/{name}", "model.safetensors"), str)
+
+    stock = cached("resnet50.ram_in1k") and any(Path(torch.hub.get_dir(), "checkpoints").glob("resnet50-*.pth"))
+    for what, at_hand in (
+        ("DomainBed's default ResNet-50", stock),
+        (f"{DEFAULT_BACKBONE}, for `daerm train`", cached(DEFAULT_BACKBONE)),
+    ):
+        if at_hand:
+            yield "ok", f"The weights are at hand for {what}.", ""
+        else:
+            fix = "They download on first use. For nodes without internet, set `backbone` and `backbone_weights`."
+            yield "note", f"The weights are not downloaded yet for {what}.", fix

@@ -1,0 +1,72 @@
+"""Adapt a model to a folder of images from one domain, and classify them."""
+
+import argparse
+from typing import Any
+
+from ..method.errors import DaermError
+from .common import add_device, add_output, add_skip_unreadable, check_output, path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=path, metavar="RUN", help="a run folder, model.safetensors or model.pkl")
+    parser.add_argument("images", type=path, metavar="IMAGES", help="a folder, searched in depth; or an .npz with `x`")
+    parser.add_argument(
+        "--support", type=path, help="other unlabelled inputs of that domain, to adapt to (default: IMAGES)"
+    )
+    add_output(parser, "FILE.csv")
+    add_skip_unreadable(parser)
+    add_device(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    check_output(args, ".csv")
+
+    import torch
+
+    from ..data.manifest import write_manifest
+    from ..model import load
+    from ..training.distributed import choose_device
+
+    device = choose_device(args.device)
+    model = load(args.model).to(device)
+    names, batches = _open(model, args.images, args.skip_unreadable)
+    support = _open(model, args.support, args.skip_unreadable)[1] if args.support else batches
+    adapted: Any = model.adapt(support("Adapting"))
+    if adapted.prototype is not None:
+        print(
+            f"Prototype from {adapted.prototype.count} inputs, with 95% error radius {adapted.prototype.radius():.3g}."
+        )
+    best = [adapted(x.to(device)).softmax(1).cpu().max(1) for x in batches("Predicting")]
+    chances, numbers = (torch.cat(column).tolist() for column in zip(*best))
+    if any(chance != chance for chance in chances):
+        raise DaermError("Some predictions are NaN. Check that the inputs are scaled as in training.")
+    rows = ((name, model.classes[number], f"{chance:.4f}") for name, number, chance in zip(names, numbers, chances))
+    write_manifest(args.output, ["path", "label", "probability"], rows)
+    print(f"Wrote {len(names)} predictions to {args.output}.")
+
+
+def _open(model: Any, source: Any, skip: bool) -> tuple[list[str], Any]:
+    """The inputs' names, and a function that reads them in batches under a progress bar."""
+    import numpy as np
+
+    from ..data.arrays import read_unlabelled
+    from ..data.folders import find_images
+    from ..data.listing import unreadable
+    from ..method.progress import progress
+
+    arrays = read_unlabelled(source) if source.suffix.lower() == ".npz" else None
+    if arrays is None:
+        names = find_images(source)
+        skipped = set(unreadable(names, skip))
+        names = [name for name in names if name not in skipped]
+        if not names:
+            raise DaermError(f"No image under {source} can be read. Check the path.")
+    else:
+        names = [f"{source}[{row}]" for row in range(len(arrays))]
+
+    def batches(label: str) -> Any:
+        for start in progress(range(0, len(names), 64), label, leave=False):
+            rows = np.arange(start, min(start + 64, len(names)))
+            yield (model.preprocess(names[start : start + 64]) if arrays is None else model.checked(arrays.read(rows)))
+
+    return names, batches

@@ -1,0 +1,40 @@
+"""Tables, gains and plots for a sweep's folder, with the reason for every empty cell."""
+
+import argparse
+import sys
+
+from .common import path
+
+_SELECTIONS = ("training-domain", "leave-one-out", "oracle")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=path, metavar="DIR", help="a sweep's folder, or one run's")
+    parser.add_argument("--format", choices=("text", "markdown", "latex", "csv"), default="text")
+    parser.add_argument("--selection", choices=_SELECTIONS, help="only this method of model selection (default: all)")
+    parser.add_argument("--output", type=path, metavar="FILE", help="default: standard output")
+    parser.add_argument("--plots", type=path, metavar="DIR", help="also save plots here, by the first method shown")
+
+
+def run(args: argparse.Namespace) -> None:
+    from ..report.records import read_sweep
+    from ..report.rendering import render
+    from ..report.selection import METHODS, select
+    from ..report.tables import build
+    from ..storage.atomic import write_text
+
+    sweep, methods = read_sweep(args.folder), [args.selection] if args.selection else list(_SELECTIONS)
+    text = render(build(sweep, methods), args.format)
+    if args.output:
+        write_text(args.output, text)
+    else:
+        print(text, end="", flush=True)
+    for warning in sweep.warnings:
+        print(f"Warning: {warning}", file=sys.stderr)
+    if args.plots:
+        from ..report.plots import plot_sweep
+
+        saved = plot_sweep(sweep.records, select(sweep.records, METHODS[methods[0]]), args.plots)
+        print(
+            f"Saved {', '.join(map(str, saved)) or 'no plots: they need runs with one test domain'}.", file=sys.stderr
+        )

@@ -1,0 +1,1 @@
+"""Domains from folders, manifests, arrays and built-ins, and their splits."""

@@ -1,0 +1,73 @@
+"""Runs a frozen backbone over a dataset once, so that a whole sweep can train on its features."""
+
+import dataclasses
+import hashlib
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..method.errors import DaermError
+from ..method.networks import make_backbone
+from ..method.progress import progress
+from ..method.sampling import digest_of, prefetch
+from ..method.settings import Settings
+from ..storage.tensors import read_tensors, write_tensors
+from .arrays import write_arrays
+from .domains import Dataset, Domain
+from .preprocessing import Preprocessing
+
+_PART_ROWS, _BATCH = 128, 32
+
+
+class FrozenBackbone:
+    """The backbone that `preprocessing` names, as a function from a batch to its features."""
+
+    def __init__(self, preprocessing: Preprocessing, device: torch.device) -> None:
+        settings = Settings(backbone=preprocessing.backbone, backbone_weights=preprocessing.backbone_weights)
+        self.network, self.device = make_backbone(preprocessing.image, settings).eval(), device
+        self.digest = digest_of(self.network.state_dict().values())
+        self.network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @torch.no_grad()
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.cat([self.network(batch.to(self.device)).cpu() for batch in x.split(_BATCH)])
+
+
+def write_features(dataset: Dataset, settings: Settings, output: Path, device: torch.device, workers: int) -> None:
+    """Finished parts wait beside `output`, named by their content, so a rerun computes only what is missing."""
+    weights = settings.backbone_weights and str(Path(settings.backbone_weights).expanduser().absolute())
+    images = dataset.preprocessing or Preprocessing(dataset.input_shape)
+    preprocessing = dataclasses.replace(
+        images, image=dataset.input_shape, backbone=settings.backbone, backbone_weights=weights
+    )
+    backbone = FrozenBackbone(preprocessing, device)
+    folder = output.with_name(output.name + ".parts")
+    parts = [
+        domain.take(np.arange(start, min(start + _PART_ROWS, len(domain))))
+        for domain in dataset.domains
+        for start in range(0, len(domain), _PART_ROWS)
+    ]
+    features = []
+    with progress(None, "Features", total=sum(map(len, parts)), unit="image") as bar:
+        for x in prefetch(_read_all, parts, workers):
+            name = hashlib.sha256((backbone.digest + digest_of([x])).encode()).hexdigest()[:32]
+            features.append(_features_of(x, backbone, folder / f"{name}.safetensors"))
+            bar.update(len(x))
+    write_arrays(output, torch.cat(features).numpy(), dataset, preprocessing if dataset.preprocessing else None)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _read_all(part: Domain) -> Tensor:
+    return part.inputs.read(np.arange(len(part)))
+
+
+def _features_of(x: Tensor, backbone: FrozenBackbone, part: Path) -> Tensor:
+    with suppress(DaermError):
+        return read_tensors(part, "features")[0]["x"]
+    features = backbone(x)
+    write_tensors(part, "features", {"x": features}, {})
+    return features

@@ -1,0 +1,68 @@
+"""Decoding image files, whatever their mode, into upright RGB."""
+
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from ..method.errors import DaermError
+from ..method.progress import progress
+
+MAX_PIXELS = 80_000_000
+# Includes formats that Pillow may not read, so that such files are reported and not passed over.
+EXTENSIONS = frozenset(
+    f".{extension}"
+    for group in ("jpg jpeg jpe jfif jp2", "png gif bmp webp tif tiff ppm pgm pbm", "heic heif avif jxl dng cr2 nef")
+    for extension in group.split()
+)
+
+
+def open_image(path: str) -> Image.Image:
+    try:
+        with Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            return _as_rgb(ImageOps.exif_transpose(image) or image)
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise DaermError(f"{path}: larger than the limit of {MAX_PIXELS // 10**6} megapixels; shrink it") from error
+    except Exception as error:  # decoders raise many types
+        reason = getattr(error, "strerror", None) or f"not a readable image ({type(error).__name__})"
+        raise DaermError(f"{path}: {reason}") from error
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F" or image.mode.startswith("I"):
+        # Pillow would clip these at 255, which turns most of a 16-bit image white.
+        values = np.asarray(image, dtype=np.float64)
+        full = 65535 if image.mode != "F" else 1
+        if not 0 <= values.min() <= values.max() <= full:
+            raise OSError(0, f"pixel values outside 0 to {full}; save it with 8 or 16 bits")
+        image = Image.fromarray(np.rint(values * 255 / full).astype(np.uint8))
+    if "A" in image.getbands() or "transparency" in image.info:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def find_unreadable(paths: Sequence[str]) -> dict[int, str]:
+    """Decode every file. Returns the fault of each that fails, by its position."""
+
+    def fault(path: str) -> str | None:
+        try:
+            open_image(path)
+        except DaermError as error:
+            return str(error)
+        return None
+
+    with warnings.catch_warnings(), ThreadPoolExecutor(8) as pool:
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is lower
+        faults = progress(pool.map(fault, paths), "Checking images", total=len(paths), leave=False)
+        return {position: text for position, text in enumerate(faults) if text}
+
+
+def usual_side(paths: Sequence[str]) -> int:
+    """The input size that suits these images: 28, 32 or 224, by the median of an even sample."""
+    sample = paths[:: max(len(paths) // 32, 1)]
+    side = np.median([max(open_image(path).size) for path in sample])
+    return 28 if side <= 28 else 32 if side <= 64 else 224

@@ -1,0 +1,1 @@
+"""The algorithms, in plain PyTorch. Imports nothing else of this project."""

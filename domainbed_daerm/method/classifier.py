@@ -1,0 +1,78 @@
+"""The networks of the main phase."""
+
+import copy
+from collections import OrderedDict
+
+import torch
+from torch import Tensor, nn
+
+from .networks import make_head, width_of
+from .settings import Settings
+
+
+class Classifier(nn.Module):
+    """The baselines' network: a backbone and a head."""
+
+    def __init__(self, featurizer: nn.Module, classes: int, settings: Settings, width: int | None = None) -> None:
+        super().__init__()
+        self.featurizer = featurizer
+        self.classifier = make_head(width or width_of(featurizer), classes, settings.nonlinear_classifier)
+
+    def forward(self, x: Tensor, codes: Tensor | None = None, groups: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The features on which penalties act, and the logits."""
+        features = self.featurizer(x)
+        return features, self.classifier(features)
+
+    def folded(self, code: Tensor | None = None) -> nn.Sequential:
+        """An independent copy that maps inputs straight to logits."""
+        return copy.deepcopy(nn.Sequential(OrderedDict(featurizer=self.featurizer, classifier=self.classifier)))
+
+
+class ConditionedClassifier(Classifier):
+    """`head(relu(bottleneck(concat(features(x), code))))`, where `code` is a standardised prototype.
+
+    The bottleneck's columns for the code are a layer of their own, `shift`, which runs once per domain
+    and not once per input. With `proto_gain` the code also scales each unit (FiLM; Perez et al., 2018).
+    """
+
+    def __init__(self, featurizer: nn.Module, classes: int, settings: Settings, code_size: int) -> None:
+        units, width = settings.bottleneck_dim, width_of(featurizer)
+        super().__init__(featurizer, classes, settings, units)
+        self.bottleneck = nn.Linear(width, units)
+        self.shift = nn.Linear(code_size, units, bias=False)
+        bound = (width + code_size) ** -0.5  # what one layer over the concatenation would start from
+        for tensor in (self.bottleneck.weight, self.bottleneck.bias, self.shift.weight):
+            nn.init.uniform_(tensor, -bound, bound)
+        self.gain = nn.Linear(code_size, units, bias=False) if settings.proto_gain else None
+        if self.gain is not None:
+            # From zero, so that a direction in which no training code pointed has no effect.
+            nn.init.zeros_(self.gain.weight)
+            nn.init.zeros_(self.shift.weight)
+
+    def forward(self, x: Tensor, codes: Tensor | None = None, groups: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Row r of `x` belongs to `codes[groups[r]]`. With one code, `groups` may be left out."""
+        units = self.bottleneck(self.featurizer(x))
+        # A product with a one-hot matrix: unlike indexing, its gradient is deterministic on a GPU.
+        pick = None if groups is None or codes is None else nn.functional.one_hot(groups, len(codes)).to(codes)
+        shift = self.shift(codes) if pick is None else pick @ self.shift(codes)
+        if self.gain is None:
+            hidden = (units + shift).relu_()
+        else:
+            gain = 1 + self.gain(codes)
+            hidden = torch.addcmul(shift, units, gain if pick is None else pick @ gain).relu_()
+        return hidden, self.classifier(hidden)
+
+    @torch.no_grad()
+    def folded(self, code: Tensor | None = None) -> nn.Sequential:
+        """An independent copy for one domain, with its code folded into the bottleneck."""
+        layers = OrderedDict(
+            featurizer=self.featurizer, bottleneck=self.bottleneck, relu=nn.ReLU(), classifier=self.classifier
+        )
+        plain = copy.deepcopy(nn.Sequential(layers))
+        weight, bias = plain.get_parameter("bottleneck.weight"), plain.get_parameter("bottleneck.bias")
+        if self.gain is not None:
+            gain = 1 + self.gain(code)
+            weight.mul_(gain[:, None])
+            bias.mul_(gain)
+        bias.add_(self.shift(code))
+        return plain

@@ -1,0 +1,28 @@
+"""How the rows of a batch are shared between processes."""
+
+from torch import Tensor, nn
+
+
+class Ranks:
+    """One process with every row. The built-in loop substitutes a subclass under torchrun."""
+
+    rank, size = 0, 1
+
+    def share(self, rows: int) -> slice:
+        """This process's part of `rows` rows. Parts are contiguous and in rank order."""
+        return slice(rows * self.rank // self.size, rows * (self.rank + 1) // self.size)
+
+    def gather(self, part: Tensor, rows: int) -> Tensor:
+        """All `rows` rows, from each process's share. Gradients flow back to this one's."""
+        return part
+
+    def total(self, part: Tensor) -> Tensor:
+        """The sum over processes."""
+        return part
+
+    def align_buffers(self, module: nn.Module) -> None:
+        """Give every process the first one's batch-norm statistics."""
+
+    def synchronised(self, module: nn.Module) -> nn.Module:
+        """`module`, with its gradients combined over processes."""
+        return module

@@ -1,0 +1,61 @@
+"""Reads torch's pickle files without running code from them."""
+
+import collections
+import pickle
+import types
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from .errors import DaermError
+
+_NUMPY_SCALAR = np.float64(0).__reduce__()[0]
+# DomainBed's hyperparameter draws are NumPy scalars. NumPy 1 and 2 name their constructor differently.
+_SCALAR_NAMES = ("numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar")
+_SCALAR_TYPES = ("bool", "int32", "int64", "float32", "float64", "str")
+
+
+def read_torch_file(path: str | Path) -> Any:
+    """Load tensors, plain containers and NumPy scalars onto the CPU. Anything else is refused."""
+    try:
+        if _has_named_allow_list():
+            allowed: list[Any] = [np.dtype, *(type(np.dtype(name)) for name in _SCALAR_TYPES)]
+            with torch.serialization.safe_globals([*allowed, *((_NUMPY_SCALAR, n) for n in _SCALAR_NAMES)]):
+                return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", pickle_module=_restricted_pickle())
+    except OSError as error:
+        raise DaermError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise DaermError(
+            f"{path} is damaged, or holds objects other than tensors and plain values, which are never loaded "
+            f"({type(error).__name__}). Use an intact file that holds only those."
+        ) from error
+
+
+def _has_named_allow_list() -> bool:
+    # Both arrived in torch 2.6, which also closed the holes in earlier versions of weights_only.
+    return hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint")
+
+
+class _RestrictedUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        allowed = {
+            "collections.OrderedDict": collections.OrderedDict,
+            "torch._utils._rebuild_tensor_v2": torch._utils._rebuild_tensor_v2,
+            "torch.Size": torch.Size,
+            "numpy.dtype": np.dtype,
+            "_codecs.encode": lambda text, _: text.encode("latin1"),  # how pickle protocol 2 stores bytes
+            **dict.fromkeys(_SCALAR_NAMES, _NUMPY_SCALAR),
+        }
+        if f"{module}.{name}" not in allowed:
+            raise pickle.UnpicklingError(f"{module}.{name} is not allowed")
+        return allowed[f"{module}.{name}"]
+
+
+def _restricted_pickle() -> Any:
+    def load(file: IO[bytes], **options: Any) -> Any:
+        return _RestrictedUnpickler(file, **options).load()
+
+    return types.SimpleNamespace(__name__="restricted_pickle", Unpickler=_RestrictedUnpickler, load=load)

@@ -1,0 +1,174 @@
+"""Tells our algorithms which data is which.
+
+DomainBed gives `update()` unnamed minibatches and `predict()` no domain. So the bridge notes where each
+split came from, which split each loader reads, and which loader `misc.accuracy` is scoring. It infers
+nothing from order or indices: a minibatch belongs to the loader that produced those very values.
+"""
+
+import functools
+import inspect
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..method.errors import DaermError
+from ..method.sampling import seeded
+from ..method.settings import checked
+
+WORKERS_VARIABLE = "DAERM_WORKERS"
+
+
+@dataclass(eq=False)
+class Environment:
+    """One domain, as `split_dataset` first divided it."""
+
+    whole: Any
+    out_split: Any
+    in_split: Any
+    workers: int = 0
+    trained_on: bool = False
+
+
+_training_loaders: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # in order of creation
+_misfits: list[str] = []
+
+
+def misfit(reason: str) -> DaermError:
+    return DaermError(
+        f"This DomainBed checkout does not fit domainbed-daerm: {reason}. Prototypes could come from the wrong "
+        "data, so the job stops. Use an unmodified checkout (commit b93c22a is tested)."
+    )
+
+
+def check_fit() -> None:
+    if _misfits:
+        raise misfit("; ".join(_misfits))
+
+
+def in_stock_script() -> bool:
+    """Whether this is one of DomainBed's own jobs, whose numbers end up in tables."""
+    main = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+    folder, script = os.path.split(os.path.abspath(main))
+    return script.startswith("train") and folder.endswith(os.path.join("domainbed", "scripts"))
+
+
+def training_environments(minibatches: Sequence[tuple[Tensor, Tensor]]) -> list[Environment] | None:
+    """The environment of each minibatch, or None if they did not come from loaders over `in` splits."""
+    unmatched, found = list(_training_loaders.values()), []
+    for x, _ in minibatches:
+        loader = next((loader for loader in unmatched if _same(loader._daerm_last, x)), None)
+        environment = environment_of(loader)
+        if loader is None or environment is None or loader._daerm_split is not environment.in_split:
+            return None
+        unmatched.remove(loader)
+        found.append(environment)
+    return found
+
+
+def environment_of(loader: Any) -> Environment | None:
+    return getattr(getattr(loader, "_daerm_split", None), "_daerm_environment", None)
+
+
+def _same(last: Any, x: Tensor) -> bool:
+    return isinstance(last, Tensor) and last.shape == x.shape and torch.equal(last.to(x).nan_to_num(), x.nan_to_num())
+
+
+def observe_splits(misc: ModuleType) -> None:
+    _wrap(misc, "split_dataset", ["dataset", "n"], _split_dataset)
+    _wrap(misc, "accuracy", ["network", "loader", "weights"], _accuracy)
+
+
+def observe_loaders(loaders: ModuleType) -> None:
+    endless = getattr(loaders, "InfiniteDataLoader", None)
+    _wrap(endless, "__init__", ["self", "dataset", "weights", "batch_size", "num_workers"], _training_loader)
+    _wrap(endless, "__iter__", ["self"], _remember_batches)
+    _wrap(getattr(loaders, "FastDataLoader", None), "__init__", ["self", "dataset", "num_workers"], _loader)
+
+
+def _wrap(owner: Any, name: str, needed: list[str], wrapper: Callable[..., Any]) -> None:
+    """Route `owner.name` through `wrapper(call, arguments)`, which may change the arguments before the call."""
+    original = getattr(owner, name, None)
+    signature = inspect.signature(original) if inspect.isfunction(original) else None
+    if original is None or signature is None or not set(needed) <= signature.parameters.keys():
+        # Raised later, and only for our algorithms: the checkout's own must go on working.
+        _misfits.append(f"{getattr(owner, '__name__', 'a loader class')} has no {name}({', '.join(needed)})")
+        return
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return wrapper(lambda: original(*bound.args, **bound.kwargs), bound.arguments)
+
+    setattr(owner, name, wrapped)
+
+
+def _split_dataset(call: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    parts = call()
+    # A test domain's `in` split is divided again; its parts stay in the same environment.
+    environment = getattr(arguments["dataset"], "_daerm_environment", None) or Environment(
+        arguments["dataset"], *parts[:2]
+    )
+    for part in parts:
+        if hasattr(part, "__dict__"):
+            part._daerm_environment = environment
+    return parts
+
+
+def _loader(call: Callable[[], Any], arguments: dict[str, Any]) -> None:
+    if cap := os.environ.get(WORKERS_VARIABLE):
+        if not cap.isdecimal():
+            raise DaermError(f"{WORKERS_VARIABLE} must be a number of processes, not {cap!r}.")
+        arguments["num_workers"] = min(arguments["num_workers"], int(cap))
+    call()
+    loader = arguments["self"]
+    loader._daerm_split = arguments["dataset"]
+    if environment := environment_of(loader):
+        environment.workers = arguments["num_workers"]
+
+
+def _training_loader(call: Callable[[], Any], arguments: dict[str, Any]) -> None:
+    size = len(arguments["dataset"])
+    if arguments["weights"] is None and 0 < size < arguments["batch_size"]:
+        # DomainBed would wait for ever for a full batch. Its weighted sampler, with even weights, fills one.
+        arguments["weights"] = [1.0] * size
+    _loader(call, arguments)
+    loader = arguments["self"]
+    loader._daerm_last = None
+    _training_loaders[id(loader)] = loader
+    environment = environment_of(loader)
+    if environment and environment.in_split is loader._daerm_split:
+        environment.trained_on = True
+
+
+def _remember_batches(call: Callable[[], Any], arguments: dict[str, Any]) -> Iterator[Any]:
+    for batch in call():
+        arguments["self"]._daerm_last = batch[0] if isinstance(batch, (list, tuple)) else None
+        yield batch
+
+
+def _accuracy(call: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    algorithm, loader = arguments["network"], arguments["loader"]
+    environment = environment_of(loader)
+    points = checked("eval_train_points", getattr(algorithm, "hparams", {}).get("eval_train_points"))
+    if points and environment and environment.trained_on and loader._daerm_split is environment.in_split:
+        # Read from the split: stopping a FastDataLoader early would shift all its later passes.
+        sample = torch.utils.data.Subset(environment.in_split, range(min(points, len(environment.in_split))))
+        arguments["loader"] = _batches(sample, environment.workers)
+    scoring = getattr(algorithm, "daerm_scoring", None)
+    if scoring is None:
+        return call()
+    with scoring(environment):
+        return call()
+
+
+def _batches(sample: Any, workers: int) -> Iterator[Any]:
+    with seeded(0):
+        yield from torch.utils.data.DataLoader(sample, 64, num_workers=workers)

@@ -1,0 +1,66 @@
+"""RotatedDigits and added datasets, as DomainBed datasets."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data import digits
+from ..data.domains import Dataset, Domain
+from ..data.preprocessing import ImageFiles
+from ..data.sources import open_dataset
+from ..method.errors import DaermError
+from ..storage import catalog
+from .networks import job_settings
+
+
+class DomainView(torch.utils.data.Dataset):
+    """A domain as (x, y) items. As in DomainBed's own datasets, only training domains are augmented."""
+
+    def __init__(self, domain: Domain, dataset: Dataset, is_test: bool) -> None:
+        self.domain, self.classes, self.preprocessing = domain, dataset.classes, dataset.preprocessing
+        self.labels = domain.labels.tolist()
+        self.augment = not is_test
+        # Ready-made rows: DomainBed fetches items one at a time, which is most of a small network's step.
+        in_memory = not isinstance(domain.inputs, ImageFiles) and np.prod(dataset.input_shape) <= 4096
+        self.rows = domain.inputs.read(np.arange(len(domain))).unbind() if in_memory else None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        if self.rows is not None:
+            return self.rows[index], self.labels[index]
+        seeds = torch.randint(2**31, (1,)).numpy() if self.augment else None
+        return self.domain.inputs.read(np.array([index]), seeds)[0], self.labels[index]
+
+
+def _open(self: Any, root: str | None, test_envs: Sequence[int], hparams: Mapping[str, Any]) -> None:
+    name = type(self).__name__
+    # Its images were checked when it was added.
+    dataset = open_dataset(name, job_settings(hparams), check=lambda paths: [])
+    if strays := [env for env in test_envs if not 0 <= env < len(dataset.domains)]:
+        raise DaermError(f"{name} has no environment {strays[0]}. --test_envs takes 0 to {len(dataset.domains) - 1}.")
+    self.input_shape, self.num_classes = dataset.input_shape, len(dataset.classes)
+    self.datasets = [DomainView(domain, dataset, env in test_envs) for env, domain in enumerate(dataset.domains)]
+    if not isinstance(dataset.domains[0].inputs, ImageFiles):
+        self.N_WORKERS = 0  # two dozen idle processes would take longer to start than the job takes to run
+
+
+def extend(module: ModuleType) -> None:
+    angles = [str(angle) for angle in digits.ANGLES]
+    built_in = catalog.Entry(digits.NAME, digits.NAME, angles, True, digits.STEPS, digits.CHECKPOINT_FREQ, [])
+    for entry in [built_in, *catalog.entries().values()]:
+        if entry.name in vars(module) and getattr(vars(module)[entry.name], "__init__", None) is not _open:
+            warnings.warn(
+                f"DomainBed has its own {entry.name}, and uses it. Add yours under another name.", stacklevel=2
+            )
+            continue
+        members = {"ENVIRONMENTS": entry.domains, "N_STEPS": entry.steps, "CHECKPOINT_FREQ": entry.checkpoint_freq}
+        members |= {"__init__": _open, "__module__": module.__name__}
+        vars(module)[entry.name] = type(entry.name, (module.MultipleDomainDataset,), members)
+        module.DATASETS.append(entry.name)

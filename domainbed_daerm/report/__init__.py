@@ -1,0 +1,1 @@
+"""From run records to selected results, tables and plots."""

@@ -1,0 +1,142 @@
+"""Reads run folders into pandas."""
+
+import ast
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ..method.errors import DaermError
+
+JOB = ["dataset", "algorithm", "trial", "test_envs", "draw"]
+
+
+@dataclass
+class Sweep:
+    """`records` has a row per record: the JOB columns, `run`, `step`, `done`, and the `record` itself.
+
+    `failures` gives, for jobs that began but did not finish, what their logs say.
+    """
+
+    records: pd.DataFrame
+    failures: dict[tuple[Any, ...], str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+def read_sweep(folder: Path) -> Sweep:
+    """`folder` is one run, or holds a run in each subfolder."""
+    if not folder.is_dir():
+        raise DaermError(f"There is no folder {folder}. Give a sweep's --output_dir.")
+    rows, warnings, failures = [], list[str](), {}
+    for run in [folder, *sorted(path for path in folder.iterdir() if path.is_dir())]:
+        records, done = read_run(run, warnings), (run / "done").exists()
+        rows += [(*_job_of(record["args"]), run.name, record["step"], done, record) for record in records]
+        if not done and (job := _job_of(records[0]["args"]) if records else _job_in_log(run)):
+            failures[job] = f"{run.name} {_fate(run)}"
+        if records and not done:
+            warnings.append(
+                f"{run.name} is unfinished. Its records up to step {records[-1]['step']} count, as in collect_results."
+            )
+    if not rows:
+        causes = "".join(f"\n  {text}" for text in [*failures.values(), *warnings][:10])
+        raise DaermError(f"There are no records in {folder} or its subfolders. Give a sweep's --output_dir.{causes}")
+    sweep = Sweep(pd.DataFrame(rows, columns=[*JOB, "run", "step", "done", "record"]), failures, warnings)
+    _note_mixed_runs(sweep)
+    return sweep
+
+
+def read_run(run: Path, warnings: list[str]) -> list[dict[str, Any]]:
+    """The records of the run's last attempt."""
+    records: list[dict[str, Any]] = []
+    for number, line in _lines(run / "results.jsonl"):
+        record = _parse(line)
+        if record is None:
+            warnings.append(f"{run.name}/results.jsonl, line {number}: skipped, since it is torn or is not a record.")
+            continue
+        if records and record["step"] <= records[-1]["step"]:
+            warnings.append(f"{run.name}/results.jsonl starts again at line {number}. Only the last attempt counts.")
+            records = []
+        records.append(record)
+    return records
+
+
+def env_count(record: dict[str, Any]) -> int:
+    return next(env for env in range(len(record) + 1) if f"env{env}_out_acc" not in record)
+
+
+def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
+    try:
+        content = path.read_bytes()
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise DaermError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    yield from ((number, line) for number, line in enumerate(content.splitlines(), start=1) if line.strip())
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
+        record = json.loads(line)
+        dataset, algorithm, trial, test_envs, draw = _job_of(record["args"])
+        count = env_count(record)
+        scores = [record[f"env{env}_{split}_acc"] for env in range(count) for split in ("in", "out")]
+        if (
+            all(type(number) is int and 0 <= number < 2**63 for number in (trial, draw, record["step"], *test_envs))
+            and all(isinstance(name, str) for name in (dataset, algorithm))
+            and max(test_envs, default=0) < count > len(test_envs)
+            and all(type(score) in (int, float) and 0 <= score <= 1 for score in scores)
+            and isinstance(record.setdefault("hparams", {}), dict)
+        ):
+            return record
+    return None
+
+
+def _job_of(args: dict[str, Any]) -> tuple[Any, ...]:
+    return (
+        args["dataset"],
+        args["algorithm"],
+        args["trial_seed"],
+        tuple(sorted(set(args["test_envs"]))),
+        args["hparams_seed"],
+    )
+
+
+def _job_in_log(run: Path) -> tuple[Any, ...] | None:
+    """DomainBed prints a job's arguments before anything can fail."""
+    with suppress(OSError, KeyError, ValueError, SyntaxError, TypeError):
+        args: dict[str, Any] = dict(re.findall(r"^\t(\w+): (.*)$", (run / "out.txt").read_text(errors="replace"), re.M))
+        return _job_of(
+            args | {name: ast.literal_eval(args[name]) for name in ("trial_seed", "test_envs", "hparams_seed")}
+        )
+    return None
+
+
+def _fate(run: Path) -> str:
+    with suppress(OSError):
+        text = (run / "err.txt").read_text(errors="replace")
+        if "Traceback" in text:
+            return f"failed with {text.strip().splitlines()[-1]}"
+    return "is still running, or was killed"
+
+
+def _note_mixed_runs(sweep: Sweep) -> None:
+    """collect_results pools such runs without a word. To stay equal to it we pool them too, but say so."""
+    runs = sweep.records.drop_duplicates("run")
+    for _, same in runs.groupby(JOB):
+        if len(same) > 1:
+            sweep.warnings.append(
+                f"{' and '.join(same['run'])} are the same job, and are pooled. Move all but one away."
+            )
+    for (dataset, algorithm), group in runs.groupby(["dataset", "algorithm"]):
+        if len({env_count(record) for record in runs[runs["dataset"] == dataset]["record"]}) > 1:
+            raise DaermError(
+                f"The runs on {dataset} differ in their number of domains. Report on them in separate folders."
+            )
+        for name in ("steps", "hparams", "holdout_fraction", "task"):
+            if len({repr(record["args"].get(name)) for record in group["record"]}) > 1:
+                sweep.warnings.append(f"The runs of {algorithm} on {dataset} differ in --{name}, and are pooled.")

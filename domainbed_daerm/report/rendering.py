@@ -1,0 +1,76 @@
+"""Tables as text, Markdown, LaTeX or CSV. Names stay text in each."""
+
+import csv
+import io
+import re
+from typing import Any
+
+from ..data.text import as_cell
+from .tables import Score, Table
+
+_LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {"[": "{[}", "]": "{]}", "*": "{*}"}
+_LATEX |= {
+    c: f"\\text{name}{{}}"
+    for c, name in zip("\\~^<>|", ("backslash", "asciitilde", "asciicircum", "less", "greater", "bar"))
+}
+
+
+def render(tables: list[Table], form: str) -> str:
+    if form == "csv":
+        return _csv(tables)
+    return "\n".join(map({"text": _text, "markdown": _markdown, "latex": _latex}[form], tables))
+
+
+def _plain(cell: Any, plus_minus: str = "+/-") -> str:
+    if isinstance(cell, Score):
+        return f"{cell.mean:.1f}" if cell.error is None else f"{cell.mean:.1f} {plus_minus} {cell.error:.1f}"
+    return "X" if cell is None else " ".join(str(cell).split())
+
+
+def _text(table: Table) -> str:
+    rows = [[_plain(cell) for cell in row] for row in [table.header, *table.rows]]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
+    return "\n".join([f"== {table.title}", *lines, ""])
+
+
+def _markdown(table: Table) -> str:
+    def escaped(cell: Any) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", _plain(cell, "±"))
+
+    lines = [f"| {' | '.join(map(escaped, row))} |" for row in [table.header, ["---"] * len(table.header), *table.rows]]
+    return "\n".join([f"### {escaped(table.title)}", "", *lines, ""])
+
+
+def _latex(table: Table) -> str:
+    def escaped(cell: Any) -> str:
+        return _plain(cell, r"$\pm$") if isinstance(cell, Score) else "".join(_LATEX.get(c, c) for c in _plain(cell))
+
+    header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in [table.header, *table.rows])
+    begin = rf"\begin{{tabular}}{{l{'c' * (len(table.header) - 1)}}}"
+    return "\n".join(
+        [
+            f"% {_plain(table.title)}",
+            begin,
+            r"\toprule",
+            header,
+            r"\midrule",
+            *rows,
+            r"\bottomrule",
+            r"\end{tabular}",
+            "",
+        ]
+    )
+
+
+def _csv(tables: list[Table]) -> str:
+    """One line per cell, unrounded, so that tables of different shapes share one header."""
+    out = io.StringIO()
+    writer = csv.writer(out, lineterminator="\n")
+    writer.writerow(["table", "row", "name", "column", "value", "standard_error"])
+    for table in tables:
+        for number, (name, *cells) in enumerate(table.rows):
+            for column, cell in zip(table.header[1:], cells):
+                value = [cell.mean, cell.error] if isinstance(cell, Score) else [cell and as_cell(str(cell)), None]
+                writer.writerow([as_cell(table.title), number, as_cell(name), as_cell(column), *value])
+    return out.getvalue()

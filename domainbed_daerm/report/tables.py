@@ -1,0 +1,155 @@
+"""The report's tables."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from ..method.settings import ALGORITHM_NAMES
+from ..storage import catalog
+from .gaps import gaps
+from .records import Sweep, env_count
+from .selection import METHODS, select
+from .statistics import Gain, differences, mean_and_error
+
+_DOMAIN_NAMES = {
+    "RotatedDigits": " ".join(str(angle) for angle in range(0, 360, 30)),
+    "RotatedMNIST": "0 15 30 45 60 75",
+    "ColoredMNIST": "+90% +80% -90%",
+    "VLCS": "C L S V",
+    "PACS": "A C P S",
+    "OfficeHome": "A C P R",
+    "TerraIncognita": "L100 L38 L43 L46",
+    "DomainNet": "clip info paint quick real sketch",
+}
+
+
+@dataclass(frozen=True)
+class Score:
+    """A percentage, with its standard error if it has one."""
+
+    mean: float
+    error: float | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    """A cell is text, a number, a Score, or None where there is no result."""
+
+    title: str
+    header: list[str]
+    rows: list[list[Any]]
+
+
+def domain_names(records: pd.DataFrame, dataset: str) -> list[str]:
+    record = records[records["dataset"] == dataset]["record"].iloc[0]
+    entry, count = catalog.entries().get(dataset), env_count(record)
+    names = record["args"].get("env_names") or (entry.domains if entry else _DOMAIN_NAMES.get(dataset, "").split())
+    return [str(name) for name in (names if isinstance(names, list) and len(names) == count else range(count))]
+
+
+def algorithm_order(records: pd.DataFrame) -> list[str]:
+    present = set(records["algorithm"])
+    return sorted(present, key=lambda name: (name.startswith("DA") and name in ALGORITHM_NAMES, name != "ERM", name))
+
+
+def build(sweep: Sweep, methods: list[str]) -> list[Table]:
+    tables = list(_fixed_split_table(sweep.records))
+    if tables and not any(len(envs) == 1 for envs in sweep.records["test_envs"]):
+        return tables
+    for method in (METHODS[name] for name in methods):
+        selected = select(sweep.records, method)
+        if len(selected):
+            for dataset in sorted(set(sweep.records["dataset"])):
+                tables.append(accuracy_table(sweep.records, selected, dataset, method.title))
+            tables += [_averages(sweep.records, selected, method.title), gain_table(selected, method.title)]
+            tables.append(_winners(sweep.records, selected, method.title))
+        header = ["Dataset", "Algorithm", "Test domain", "Cell", "Reason and missing jobs"]
+        missing = gaps(sweep, selected, method, lambda dataset: domain_names(sweep.records, dataset))
+        tables.append(Table(f"Empty and incomplete cells, by {method.title}", header, missing))
+    return [table for table in tables if table.rows]
+
+
+def accuracy_table(records: pd.DataFrame, selected: pd.DataFrame, dataset: str, title: str) -> Table:
+    names, rows = domain_names(records, dataset), []
+    for algorithm in algorithm_order(records[records["dataset"] == dataset]):
+        own = selected[(selected["dataset"] == dataset) & (selected["algorithm"] == algorithm)]
+        rows.append(_row(algorithm, [own[own["env"] == env]["test"] for env in range(len(names))]))
+    return Table(f"{dataset}, by {title}", ["Algorithm", *names, "Avg"], rows)
+
+
+def gain_table(selected: pd.DataFrame, title: str) -> Table:
+    rows = []
+    for key, paired in differences(selected).groupby(["dataset", "algorithm", "baseline"]):
+        gain = Gain.of(paired)
+        bounds = [Score(gain.mean + sign * gain.margin) if gain.count > 1 else None for sign in (-1, 1)]
+        rows.append([*key, Score(gain.mean), *bounds, f"{gain.count} {gain.unit}"])
+    header = ["Dataset", "Algorithm", "Baseline", "Gain", "95% from", "95% to", "Paired over"]
+    return Table(f"Gain over the baseline, by {title}", header, rows)
+
+
+def _row(label: str, columns: list[pd.Series]) -> list[Any]:
+    scores = [Score(*mean_and_error(column)) if len(column) else None for column in columns]
+    means = [score.mean for score in scores if score]
+    return [label, *scores, Score(sum(means) / len(means)) if len(means) == len(scores) else None]
+
+
+def _averages(records: pd.DataFrame, selected: pd.DataFrame, title: str) -> Table:
+    datasets, rows = sorted(set(records["dataset"])), []
+    for algorithm in algorithm_order(records):
+        own = selected[selected["algorithm"] == algorithm]
+        rows.append(_row(algorithm, [own[own["dataset"] == name].groupby("trial")["test"].mean() for name in datasets]))
+    return Table(f"Averages, by {title}", ["Algorithm", *datasets, "Avg"], rows)
+
+
+def _winners(records: pd.DataFrame, selected: pd.DataFrame, title: str) -> Table:
+    rows = []
+    for (dataset, algorithm), chosen in selected.groupby(["dataset", "algorithm"]):
+        runs = records[(records["dataset"] == dataset) & (records["algorithm"] == algorithm)].drop_duplicates("run")
+        draws = [record["hparams"] for record in runs["record"]]
+        searched = [name for name in draws[0] if len({repr(draw.get(name)) for draw in draws}) > 1]
+        names = domain_names(records, dataset)
+        for row in chosen.sort_values(["env", "trial"]).itertuples():
+            settings = ", ".join(f"{name}={_brief(row.hparams.get(name))}" for name in searched) or "only one draw"
+            place = [dataset, algorithm, names[row.env], row.trial, row.draw, row.step]
+            rows.append([*place, Score(100 * row.val), Score(100 * row.test), settings])
+    header = ["Dataset", "Algorithm", "Test domain", "Trial", "Draw", "Step", "Validation", "Test", "Settings"]
+    return Table(f"Winning settings, by {title}", header, rows)
+
+
+def _brief(value: Any) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def _fixed_split_table(records: pd.DataFrame) -> Iterator[Table]:
+    """Runs of `daerm train` that are not leave-one-domain-out: validation domains, or no or several test domains."""
+    metrics = ("val_acc", "val_top5", "test_acc", "test_top5")
+    wanted = [
+        all(isinstance(record.get(name, None if name == "val_acc" else 0.0), float) for name in metrics)
+        and (len(envs) != 1 or bool(record["args"].get("val_envs")))
+        for record, envs in zip(records["record"], records["test_envs"])
+    ]
+    ours, rows = records[wanted], []
+    ours = ours.assign(val_envs=[str(record["args"].get("val_envs")) for record in ours["record"]])
+    for (dataset, algorithm, held_out, validation), group in ours.groupby(
+        ["dataset", "algorithm", "test_envs", "val_envs"]
+    ):
+        best = [max(trial["record"], key=lambda record: record["val_acc"]) for _, trial in group.groupby("trial")]
+        scores = [
+            Score(*mean_and_error(r[name] for r in best)) if all(name in r for r in best) else None for name in metrics
+        ]
+        rows.append([dataset, algorithm, str(list(held_out)), validation, len(best), *scores])
+    if rows:
+        header = [
+            "Dataset",
+            "Algorithm",
+            "Held out",
+            "Validating",
+            "Trials",
+            "Val top-1",
+            "Val top-5",
+            "Test top-1",
+            "Test top-5",
+        ]
+        yield Table("Runs with a fixed split of domains, by validation", header, rows)

@@ -1,0 +1,1 @@
+"""Everything that is kept on disk: model files, the pretraining cache, atomic writes."""

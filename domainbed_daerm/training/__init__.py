@@ -1,0 +1,1 @@
+"""The built-in training loop, for one process or torchrun."""
