@@ -1,6 +1,8 @@
-"""This machine's resources, and keeping child processes from outliving their parent."""
+"""This process: the resources it may use, its memory allocator, and its tie to its parent."""
 
+import ctypes
 import os
+import platform
 import signal
 import threading
 import time
@@ -32,3 +34,15 @@ def end_with_parent(parent: int, whole_group: bool = False) -> None:
         os.kill(0 if whole_group else os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def reuse_freed_memory() -> None:
+    """Stop glibc from handing large blocks back to the system, only to fault them in again at the next step.
+
+    On a CPU those faults can take a third of a step. This affects the whole process, so only programs that
+    own theirs call it. The user's own MALLOC_* settings win.
+    """
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4  # the option numbers of mallopt(3)
+        libc.mallopt(trim_threshold, -1)
+        libc.mallopt(mmap_max, 0)

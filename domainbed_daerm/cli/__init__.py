@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..method.errors import DaermError
+from ..processes import reuse_freed_memory
 from . import cache, consistency, dataset, demo, doctor, features, geoyfcc, longtail, predict, report, train
 
 _COMMANDS = (demo, train, predict, report, features, dataset, doctor, cache, consistency, longtail, geoyfcc)
@@ -27,6 +28,7 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     module = next(module for module in _COMMANDS if module.__name__.endswith(f".{args.command}"))
+    reuse_freed_memory()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)

@@ -1,6 +1,5 @@
 """The adaptive algorithms of Dubey et al., "Adaptive Methods for Real-World Domain Generalization" (2021)."""
 
-import hashlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -64,7 +63,7 @@ class DAERM(ERM):
         def compute() -> Tensors:
             return self._phase_one(sources, int(key[:15], 16), workers, observer or Observer())
 
-        result = compute() if cache is None else cache(self._with_arithmetic(key), compute)
+        result = compute() if cache is None else cache(self.encoder.cache_key(key), compute)
         prefix = "embedding."
         self.encoder.embedding.load_state_dict(
             {k.removeprefix(prefix): v for k, v in result.items() if k.startswith(prefix)}
@@ -121,12 +120,6 @@ class DAERM(ERM):
 
     def _has_phase_one(self) -> bool:
         return self.num_domains > 1 and self.settings.proto_steps > 0  # one domain has none to be told from
-
-    def _with_arithmetic(self, key: str) -> str:
-        """Rounding depends on these, and a cached Φ must equal the one that this job would compute."""
-        device = self.encoder.centre.device
-        unit = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.get_num_threads()
-        return hashlib.sha256(f"{key} {torch.__version__} {unit}".encode()).hexdigest()
 
     def _finish(self, embedded: Sequence[Tensor], summary: dict[str, float]) -> None:
         self.encoder.remember(embedded)

@@ -54,12 +54,13 @@ class ConditionedClassifier(Classifier):
         units = self.bottleneck(self.featurizer(x))
         # A product with a one-hot matrix: unlike indexing, its gradient is deterministic on a GPU.
         pick = None if groups is None or codes is None else nn.functional.one_hot(groups, len(codes)).to(codes)
-        shift = self.shift(codes) if pick is None else pick @ self.shift(codes)
-        if self.gain is None:
-            hidden = (units + shift).relu_()
-        else:
-            gain = 1 + self.gain(codes)
-            hidden = torch.addcmul(shift, units, gain if pick is None else pick @ gain).relu_()
+
+        def by_row(by_code: Tensor) -> Tensor:
+            return by_code if pick is None else pick @ by_code
+
+        if self.gain is not None:
+            units = units * by_row(1 + self.gain(codes))
+        hidden = units.add_(by_row(self.shift(codes))).relu_()
         return hidden, self.classifier(hidden)
 
     @torch.no_grad()

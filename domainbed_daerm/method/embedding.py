@@ -78,17 +78,21 @@ class DomainEncoder(nn.Module):
         return self  # Φ stays in eval mode, whatever the caller does to the whole algorithm
 
     def key(self, digests: Sequence[str]) -> str:
-        """A hash of all that decides Φ: the training inputs, the settings, the layers and their first weights."""
-        with self.learning():
-            layers = [
-                (name, type(m).__name__, m.extra_repr(), m.training) for name, m in self.embedding.named_modules()
-            ]
+        """A hash of the training inputs, the settings of phase 1 and the backbone's first weights. It seeds phase 1."""
         settings = [getattr(self.settings, name) for name in _PHASE_ONE_SETTINGS]
-        frozen = [not p.requires_grad for p in self.embedding.parameters()]
-        key = hashlib.sha256(json.dumps([_RECIPE, list(digests), settings, layers, frozen]).encode())
+        key = hashlib.sha256(json.dumps([_RECIPE, list(digests), settings, self.size]).encode())
         for tensor in self.embedding[0].state_dict().values():
             key.update(tensor.cpu().contiguous().numpy().tobytes())
         return key.hexdigest()
+
+    def cache_key(self, key: str) -> str:
+        """`key`, and all else that could tell a cached Φ from the one that this job would compute, even by rounding."""
+        with self.learning():  # shows which batch norms are frozen
+            layers = [(type(layer).__name__, layer.extra_repr(), layer.training) for layer in self.embedding.modules()]
+        trained = [parameter.requires_grad for parameter in self.embedding.parameters()]
+        unit = torch.cuda.get_device_name(self.centre.device) if self.centre.is_cuda else torch.get_num_threads()
+        parts = [key, self.settings.backbone, layers, trained, torch.__version__, unit]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def reinitialise(self, seed: int) -> None:
         """Draw the untrained layers of Φ afresh."""
@@ -138,7 +142,12 @@ class DomainEncoder(nn.Module):
         means = torch.stack([Prototype.of([points]).mean for points in embedded])
         self.prototypes.copy_(means)
         if self.settings.proto_standardize:
-            spread = (means - means.mean(0)).square().mean().sqrt()
+            variance = (means - means.mean(0)).square().mean()
+            if self.settings.proto_redraw and len(means) > 1:
+                # Training sees redrawn prototypes. Where domains are alike, their noise is most of the spread.
+                noise = torch.stack([points.var(0, unbiased=False).mean() for points in embedded]).mean()
+                variance += noise / self.settings.proto_redraw
+            spread = variance.sqrt()
             self.centre.copy_(means.mean(0))
             # With no spread, as with one domain, training cannot learn what a code means: it stays zero.
             self.scale.fill_(self.settings.proto_scale / spread if spread > 1e-6 * means.abs().max() else 0)

@@ -54,9 +54,11 @@ class Settings:
     proto_points: int = _setting(500, ADAPTIVE, "F", "Most inputs averaged into a prototype.", low=1)
     proto_mixup: bool = _setting(True, ADAPTIVE, "F", "Add blends of two domains to each pretraining step.")
     proto_standardize: bool = _setting(True, ADAPTIVE, "ours", "Centre and scale by the training prototypes.")
-    bottleneck_dim: int = _setting(1024, ADAPTIVE, "F; small: ours", "Bottleneck width.", small=256, low=1)
+    bottleneck_dim: int = _setting(1024, ADAPTIVE, "F; small: ours", "Bottleneck width.", small=512, low=1)
 
-    proto_scale: float = _setting(1.0, ADAPTIVE, "ours", "Spread of the standardised prototypes.", plus=2.5, above=0)
+    proto_scale: float = _setting(
+        1.0, ADAPTIVE, "ours", "Spread after standardising; 0 is a control.", small=2.0, plus=2.5, low=0
+    )
     proto_on_inputs: bool = _setting(
         False, ADAPTIVE, "ours", "With no pretrained backbone, Φ projects the inputs themselves.", plus=True
     )

@@ -13,6 +13,7 @@ from ..method import algorithms as method
 from ..method.baselines import Minibatches
 from ..method.errors import DaermError
 from ..method.settings import DECLARED, LOOP, Settings, is_small, names_in
+from ..processes import reuse_freed_memory
 from ..storage.cache import PretrainingCache
 from . import bridge
 from .bridge import Environment
@@ -24,6 +25,7 @@ class Bridged(method.DAERM):
     def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]):
         if bridge.in_stock_script():
             bridge.check_fit()
+            reuse_freed_memory()
         for name in names_in(LOOP):
             if hparams.get(name, DECLARED[name].default) != DECLARED[name].default:
                 raise DaermError(

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 import torch
 
 from ..method.progress import progress, silence_progress
-from ..processes import end_with_parent, usable_cores
+from ..processes import end_with_parent, reuse_freed_memory, usable_cores
 from .job import Job
 from .loop import train
 
@@ -33,4 +33,5 @@ def _begin(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # stop at Ctrl-C without a traceback each
     end_with_parent(parent)
     silence_progress()
+    reuse_freed_memory()
     torch.set_num_threads(1)

@@ -22,7 +22,7 @@ from tqdm import tqdm
 
 from ...method.errors import DaermError
 from ...method.progress import progress
-from ...processes import end_with_parent
+from ...processes import end_with_parent, reuse_freed_memory
 from ..registration import register
 from .jobs import TRAIN_MODULE, Job, in_two_waves, last_error, report_failures
 from .machine import Slot, slots_here
@@ -141,6 +141,7 @@ def _run(job: Job, slot: Slot) -> int:
             os.kill(os.getpid(), -code)
         return code
     torch.set_num_threads(slot.threads)
+    reuse_freed_memory()
     sys.argv = [TRAIN_MODULE, *job.arguments]
     runpy.run_module(TRAIN_MODULE, run_name="__main__", alter_sys=True)
     return 0

@@ -1,0 +1,56 @@
+"""What the benchmarks share: the DomainBed checkout, its commands, and Fashion-MNIST."""
+
+import gzip
+import json
+import os
+import platform
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from domainbed_daerm.plugin.checkout import find_checkout
+from domainbed_daerm.processes import usable_cores
+
+
+def use_domainbed() -> None:
+    """Make the checkout importable, here and in the jobs that this Python will run."""
+    checkout = find_checkout()
+    if checkout is None:
+        sys.exit("No DomainBed checkout was found. Set DOMAINBED_DIR.")
+    sys.path.insert(0, str(checkout))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+
+def command(module: str, *words: str, **flags: Any) -> list[str]:
+    """True gives a bare flag, a list several values, and a dict JSON."""
+    parts = ["python", "-m", module, *words]
+    for name, value in flags.items():
+        values = [] if value is True else value if isinstance(value, list) else [value]
+        parts += [f"--{name}", *(json.dumps(v) if isinstance(v, dict) else str(v) for v in values)]
+    return parts
+
+
+def shell(parts: list[str]) -> str:
+    return shlex.join(parts)
+
+
+def fashion_mnist(folder: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The 60,000 training images and labels of Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017)."""
+    try:
+        images, labels = (
+            np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header)
+            for name, header in (("train-images-idx3-ubyte.gz", 16), ("train-labels-idx1-ubyte.gz", 8))
+        )
+    except OSError as error:
+        sys.exit(f"{error}. Give the folder with Fashion-MNIST's gzipped idx files.")
+    return images.reshape(-1, 28, 28).copy(), labels.astype(np.int64)
+
+
+def hardware() -> str:
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    return f"{usable_cores()} {platform.machine()} cores, {gpu}, Python {platform.python_version()}, torch {torch.__version__}"

@@ -1,0 +1,156 @@
+"""When does adaptation help? Runs every method on every benchmark, and prints the tables of docs/results.md.
+
+Run it again to resume. Every method gets the same steps, batches, splits and draws.
+"""
+
+import argparse
+import os
+import subprocess
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from common import command, fashion_mnist, hardware, shell, use_domainbed
+from evidence_tables import print_tables
+
+from domainbed_daerm.cli import main as daerm
+from domainbed_daerm.data.arrays import write_arrays
+from domainbed_daerm.data.digits import rotated
+from domainbed_daerm.data.longtail import LongTail
+from domainbed_daerm.data.preprocessing import Preprocessing
+from domainbed_daerm.method.protocol import seed_of
+from domainbed_daerm.plugin.launchers.jobs import TRAIN_MODULE, Job
+from domainbed_daerm.plugin.launchers.parallel import launch
+
+TRIALS = 3
+ALGORITHMS = ("ERM", "CORAL", "MMD", "MTL", "DAERM", "DAERMPlus")
+CONTROLS = {
+    "ERM-averaged": ("ERM", {"weight_average": True}),
+    "DAERM-untrained": ("DAERM", {"proto_steps": 0}),
+    "DAERM-raw": ("DAERM", {"proto_standardize": False}),
+    "DAERMPlus-constant": ("DAERMPlus", {"proto_scale": 0}),
+}
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """`held_out[trial]` lists the test_envs of that trial's runs."""
+
+    dataset: str
+    held_out: list[list[list[int]]]
+    steps: int = 501
+    draws: int = 1
+    hparams: dict[str, Any] = field(default_factory=dict)
+    algorithms: tuple[str, ...] = ALGORITHMS
+    controls: bool = True
+
+
+# Each trial holds out two angles of its own, one at a time.
+_ANGLES = [[[2 * trial], [2 * trial + 7]] for trial in range(TRIALS)]
+BENCHMARKS = {
+    "digits": Benchmark("RotatedDigits", _ANGLES),
+    "fashion": Benchmark("RotatedFashion", _ANGLES),
+    "longtail": Benchmark(
+        "LongTailedFashion",
+        [[list(range(6 * t, 6 * t + 6))] for t in range(TRIALS)],
+        steps=301,
+        hparams={"batch_size": 24},
+    ),
+    "pacs": Benchmark("PACSFeatures", [[[env] for env in range(4)]] * TRIALS, steps=301, draws=3),
+    "images": Benchmark(
+        "RotatedDigits",
+        [[[1 + 4 * trial]] for trial in range(TRIALS)],
+        steps=301,
+        hparams={"digits_as_images": True, "batch_size": 8, "proto_batch_size": 8, "eval_train_points": 8},
+        algorithms=("ERM", "ARM", "DAERM", "DAERMPlus"),
+        controls=False,
+    ),
+}
+
+
+def make_data(name: str, args: argparse.Namespace) -> None:
+    dataset, path = BENCHMARKS[name].dataset, args.output_dir / f"{name}.npz"
+    if dataset == "RotatedDigits":
+        return
+    if name == "pacs":
+        if args.pacs_features is None:
+            raise SystemExit("The pacs benchmark needs --pacs_features, a file from `daerm features`.")
+        path = args.pacs_features
+    elif not path.exists():
+        # The last 20,000 images were used to choose defaults, so they stay out.
+        images, labels = (array[:40_000] for array in fashion_mnist(args.fashion_dir))
+        if name == "fashion":
+            made = rotated(images[:18_000], labels[:18_000], as_images=False)
+            x = torch.cat([domain.inputs.read(np.arange(len(domain))) for domain in made.domains])
+            write_arrays(path, x.numpy(), made, made.preprocessing)
+        else:
+            domains = LongTail(36, head_classes=2, head_images=200, tail_images=12).deal([str(y) for y in labels])
+            rows = np.concatenate(domains)
+            x = Preprocessing((1, 28, 28), pooled=True).finish(torch.from_numpy(images[rows])[:, None] / 255)
+            np.savez(path, x=x.numpy(), y=labels[rows], domain=np.repeat(np.arange(36), [len(d) for d in domains]))
+    if daerm(["dataset", "add", dataset, str(path)]):
+        raise SystemExit(1)
+
+
+def jobs_of(benchmark: Benchmark, folder: Path, methods: dict[str, tuple[str, dict[str, Any]]]) -> list[Job]:
+    jobs = []
+    for label, (algorithm, settings) in methods.items():
+        for trial, draw in np.ndindex(TRIALS, benchmark.draws):
+            for envs in benchmark.held_out[trial]:
+                flags: dict[str, Any] = {
+                    "algorithm": algorithm,
+                    "hparams": benchmark.hparams | settings,
+                    "steps": benchmark.steps,
+                    "checkpoint_freq": 100,
+                    "trial_seed": trial,
+                    "hparams_seed": draw,
+                    "seed": seed_of(benchmark.dataset, algorithm, envs, draw, trial),  # as the stock sweep seeds
+                    "output_dir": folder / label / f"trial{trial}-draw{draw}-env{envs[0]}",
+                }
+                if label == "ERM-averaged":  # DomainBed's ERM cannot average, so this one comes from our loop
+                    named = [f"index:{env}" for env in envs]
+                    parts = command("domainbed_daerm", "train", benchmark.dataset, **flags, test_envs=named)
+                else:
+                    keep = "save_model_every_checkpoint" if label in ("DAERM", "DAERMPlus") else "skip_model_save"
+                    parts = command(TRAIN_MODULE, dataset=benchmark.dataset, **flags, test_envs=envs, **{keep: True})
+                jobs.append(Job(shell(parts)))
+    return [job for job in jobs if not job.is_done()]
+
+
+def run(name: str, folder: Path) -> None:
+    benchmark = BENCHMARKS[name]
+    methods = {algorithm: (algorithm, dict[str, Any]()) for algorithm in benchmark.algorithms}
+    if name == "pacs":
+        flags = {"datasets": benchmark.dataset, "algorithms": list(methods), "steps": benchmark.steps}
+        flags |= {"n_hparams": benchmark.draws, "n_trials": TRIALS, "single_test_envs": True, "data_dir": "unused"}
+        flags |= {"output_dir": folder / "sweep", "command_launcher": "parallel", "skip_confirmation": True}
+        for action in ("delete_incomplete", "launch"):
+            subprocess.run(command("domainbed.scripts.sweep", action, **flags), check=True, stdout=subprocess.DEVNULL)
+        methods = {}
+    if jobs := jobs_of(benchmark, folder, methods | (CONTROLS if benchmark.controls else {})):
+        launch(jobs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output_dir", type=lambda text: Path(text).absolute(), required=True)
+    parser.add_argument("--fashion_dir", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--pacs_features", type=Path, metavar="FILE.npz")
+    parser.add_argument("--only", nargs="+", choices=list(BENCHMARKS), default=list(BENCHMARKS))
+    args = parser.parse_args()
+    use_domainbed()
+    os.environ["DAERM_HOME"] = str(args.output_dir / "home")
+    args.output_dir.mkdir(parents=True, exist_ok=True)
+    for name in args.only:
+        make_data(name, args)
+    for name in args.only:
+        print(f"Running {name}.", flush=True)
+        run(name, args.output_dir / name)
+    print(f"\n{hardware()}\n")
+    print_tables([args.output_dir / name for name in args.only], args.output_dir / "results.png")
+
+
+if __name__ == "__main__":
+    main()

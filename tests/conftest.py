@@ -1,0 +1,91 @@
+import importlib
+import json
+import os
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import CHECKOUT, records_of
+from hypothesis import HealthCheck, settings
+
+from domainbed_daerm import register
+from domainbed_daerm.cli import main
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("DAERM_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("DAERM_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def domainbed(monkeypatch):
+    """The real DomainBed, with the plugin registered."""
+    if not (CHECKOUT / "domainbed" / "algorithms.py").is_file():
+        pytest.skip("no DomainBed checkout; clone it to ~/DomainBed, or set DOMAINBED_DIR")
+    monkeypatch.syspath_prepend(CHECKOUT)
+    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT))
+    register()
+    return importlib.import_module("domainbed")
+
+
+@pytest.fixture
+def stock_train(domainbed, tmp_path, monkeypatch):
+    """Runs DomainBed's own train script in this process, which saves its start-up. Returns the run's folder.
+
+    `data` is a dataset's name, or a list of torch datasets, one per domain.
+    """
+    count = iter(range(1000))
+
+    def run(data, algorithm="DAERM", hparams=None, extra=(), **flags):
+        if not isinstance(data, str):
+            monkeypatch.setattr(domainbed.datasets, "Given", _dataset_class(domainbed, data), raising=False)
+        folder = tmp_path / f"run{next(count)}"
+        argv = ["train", "--algorithm", algorithm, "--dataset", data if isinstance(data, str) else "Given", *extra]
+        for name, value in {"steps": 3, "output_dir": folder, "hparams": json.dumps(hparams or {}), **flags}.items():
+            argv += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+        with monkeypatch.context() as patch:
+            for name, value in (("argv", argv), ("stdout", sys.stdout), ("stderr", sys.stderr)):
+                patch.setattr(sys, name, value)
+            runpy.run_module("domainbed.scripts.train", run_name="__main__", alter_sys=True)
+        assert (folder / "done").exists() and records_of(folder)
+        return folder
+
+    return run
+
+
+def _dataset_class(domainbed, domains):
+    class Given(domainbed.datasets.MultipleDomainDataset):
+        N_WORKERS, ENVIRONMENTS = 0, tuple(map(str, range(len(domains))))
+
+        def __init__(self, root, test_envs, hparams):
+            self.datasets, self.input_shape, self.num_classes = domains, tuple(domains[0][0][0].shape), 2
+
+    return Given
+
+
+@pytest.fixture
+def daerm(capsys):
+    """Runs a command in this process, checks its exit code, and returns what it printed."""
+
+    def run(*words, code=0):
+        capsys.readouterr()
+        result = main([json.dumps(word) if isinstance(word, dict) else str(word) for word in words])
+        printed = "".join(capsys.readouterr())
+        assert result == code, printed
+        return printed
+
+    return run

@@ -1,0 +1,81 @@
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from domainbed_daerm import DaermError
+from domainbed_daerm.data.manifest import read_manifest, write_manifest
+
+CLEAN = "path,label,domain\nd/é 1.png,NA,007\nd/2.png,007,x\n"
+FORMS = {
+    "bom": ("\ufeff" + CLEAN).encode(),
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "cp1252": CLEAN.encode("cp1252"),
+    "semicolons": ("sep=;\n" + CLEAN.replace(",", ";")).encode(),
+    "crlf": CLEAN.replace("\n", "\r\n").encode(),
+    "cr": CLEAN.replace("\n", "\r").encode(),
+    "case and spaces": CLEAN.replace("path,label,domain", "Path ,LABEL,Domain").replace(",", ", ").encode(),
+    "title and blanks": ("My images, 2026\n\n" + CLEAN.replace("\nd/2", "\n,,\n\nd/2")).encode(),
+    "joined files": CLEAN.replace("\nd/2", "\npath,label,domain\nd/2").encode(),
+    "backslashes": CLEAN.replace("/", "\\").encode(),
+    "drive letter": CLEAN.replace("d/", "C:\\Users\\me\\d\\").encode(),
+    "other columns": 'n,domain,label,path,\n1,007,NA,"d/é 1.png",\n2,x,007,d/2.png'.encode(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_untidy_forms_read_alike(tmp_path, form):
+    (tmp_path / "d").mkdir()
+    for name in ("é 1.png", "2.png"):
+        (tmp_path / "d" / name).touch()
+    (tmp_path / "m.csv").write_bytes(FORMS[form])
+    listing = read_manifest(tmp_path / "m.csv")
+    assert listing.paths == [str(tmp_path / "d/é 1.png"), str(tmp_path / "d/2.png")]
+    assert (listing.labels, listing.domains) == ([("NA",), ("007",)], ["007", "x"])
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("a.png,cat,x\n", "no header"),
+        ("path,label,domain\n", "no rows"),
+        ("path,label,domain\n\na.png,,x\n", "line 3 has no label"),
+        ("path,label,domain\na,b.png,cat,x\n", "more cells"),
+        ("path,label,domain\na.png,cat,x\n./a.png,dog,y\n", "line 3 repeats the image of line 2"),
+        ('path,label,domain\na.png,cat,"x\nb.png,dog,y\n', "quotation marks"),
+        ("path,label,label,domain\na.png,cat,dog,x\n", "two columns"),
+        ("path,label,domain,is_train\na.png,cat,x,maybe\n", "true or false"),
+    ],
+)
+def test_faults_are_located(tmp_path, text, message):
+    (tmp_path / "m.csv").write_text(text)
+    with pytest.raises(DaermError, match=message):
+        read_manifest(tmp_path / "m.csv")
+
+
+NAMES = st.text("abé ,;\"'=+-@7\t", min_size=1).filter(lambda name: name == name.strip())
+
+
+@given(st.lists(st.tuples(NAMES, NAMES), min_size=1), st.sampled_from(["m.csv", "m.tsv"]))
+def test_any_names_survive_writing_and_reading(tmp_path, rows, name):
+    write_manifest(tmp_path / name, ["path", "label", "domain"], [(f"{i}.png", *row) for i, row in enumerate(rows)])
+    listing = read_manifest(tmp_path / name)
+    assert [(label, domain) for (label,), domain in zip(listing.labels, listing.domains)] == rows
+
+
+def test_formulas_are_written_as_text(tmp_path):
+    write_manifest(tmp_path / "m.csv", ["a"], [["=1+1"], ["-3"], ["@x"]])
+    assert (tmp_path / "m.csv").read_text().split() == ["a", "'=1+1", "-3", "'@x"]
+
+
+@given(
+    st.sampled_from([b"", CLEAN.encode(), b"path;labels;domain;is_train\n"]),
+    st.binary() | st.text('a,;|"\\:\n\r1é').map(str.encode),
+)
+def test_any_bytes_give_rows_or_a_clear_error(tmp_path, start, rest):
+    (tmp_path / "m.csv").write_bytes(start + rest)
+    with suppress(DaermError):
+        listing = read_manifest(tmp_path / "m.csv")
+        assert len(listing.paths) == len(listing.labels) == len(listing.domains) > 0
+        assert all(listing.labels) and all(listing.domains)

@@ -1,0 +1,81 @@
+"""Data with known answers, and small tools that several tests share."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import TensorDataset
+
+CHECKOUT = Path(os.environ.get("DOMAINBED_DIR") or "~/DomainBed").expanduser()
+ROOT = Path(__file__).parent.parent
+TINY = {"mlp_width": 32, "mlp_depth": 3, "mlp_dropout": 0.0, "bottleneck_dim": 32, "lr": 0.01, "batch_size": 16}
+TINY |= {"proto_steps": 5, "proto_lr": 0.001, "proto_scale": 1}
+
+
+def flipping_domains(kinds, size=200, seed=0):
+    """Only the right prototype gives the right label.
+
+    The label is the sign of x[0], flipped in domains of kind 1. The kind moves the other 7 coordinates by
+    a quarter of their noise: too little to read from one input, plain in the mean of many.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    domains = []
+    for kind in kinds:
+        x = torch.randn(size, 8, generator=generator)
+        x[:, 0] += x[:, 0].sign()
+        x[:, 1:] += 0.25 if kind else -0.25
+        domains.append(TensorDataset(x, (x[:, 0] > 0).long() ^ kind))
+    return domains
+
+
+def save_npz(path, domains):
+    x, y = (torch.cat(column).numpy() for column in zip(*(domain.tensors for domain in domains)))
+    np.savez(path, x=x, y=y, domain=np.repeat([f"d{i}" for i in range(len(domains))], [len(d) for d in domains]))
+    return path
+
+
+def image_tree(root, domains=("a", "b", "c"), classes=("dark", "light"), count=5, side=12):
+    """Grey noise, brighter for each later class. Returns (path, class, domain) for each file."""
+    rng, rows = np.random.default_rng(0), []
+    for domain in domains:
+        for level, label in enumerate(classes):
+            (root / domain / label).mkdir(parents=True)
+            for number in range(count):
+                pixels = rng.integers(0, 60, (side, side), dtype=np.uint8) + 150 * level // max(len(classes) - 1, 1)
+                rows.append((root / domain / label / f"{number}.png", label, domain))
+                Image.fromarray(pixels).convert("RGB").save(rows[-1][0])
+    return rows
+
+
+def records_of(folder):
+    """Without what differs between two runs of the same job."""
+    records = [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
+    for record in records:
+        del record["step_time"], record["args"]["output_dir"]
+    return records
+
+
+def assert_same_tensors(a, b, **tolerance):
+    assert a.keys() == b.keys() and a
+    for name in a:
+        torch.testing.assert_close(
+            a[name], b[name], **(tolerance or {"rtol": 0, "atol": 0}), msg=lambda m, n=name: f"{n}: {m}"
+        )
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False

@@ -1,0 +1,156 @@
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import TINY, assert_same_tensors, flipping_domains
+
+from domainbed_daerm import DAERM, DaermError, DAERMPlus, coral_penalty, mmd_penalty
+from domainbed_daerm.method.algorithms import ADAPTIVE_ALGORITHMS
+from domainbed_daerm.method.baselines import label_loss
+from domainbed_daerm.method.planning import Plan
+from domainbed_daerm.method.sampling import TensorInputs
+
+BATCHES = [domain.tensors for domain in flipping_domains([0, 1, 0], size=24)]
+SOURCES = [TensorInputs(x) for x, _ in BATCHES]
+
+
+def pretrained(kind=DAERM, domains=3, **hparams):
+    algorithm = kind((8,), 2, domains, TINY | hparams)
+    algorithm.pretrain(SOURCES[:domains])
+    return algorithm
+
+
+@pytest.mark.parametrize("name, penalty", [("DAERM", None), ("DAMMD", mmd_penalty), ("DACORAL", coral_penalty)])
+def test_a_step_is_the_papers(name, penalty):
+    algorithm = pretrained(ADAPTIVE_ALGORITHMS[name], mmd_gamma=0.7, optimizer="sgd", weight_decay=0.1, proto_scale=1)
+    net = copy.deepcopy(algorithm.network)
+    means = torch.stack([algorithm.encoder.embedding(x).mean(0) for x, _ in BATCHES]).detach()
+    codes = (means - means.mean(0)) / (means - means.mean(0)).square().mean().sqrt()
+    weight = torch.cat([net.bottleneck.weight, net.shift.weight], 1)
+    joined = [torch.cat([net.featurizer(x), code.expand(len(x), -1)], 1) for (x, _), code in zip(BATCHES, codes)]
+    hidden = [F.linear(j, weight, net.bottleneck.bias).relu() for j in joined]
+    loss = sum(F.cross_entropy(net.classifier(h), y) for h, (_, y) in zip(hidden, BATCHES)) / 3
+    (loss + 0.7 * penalty(hidden) if penalty else loss).backward()
+
+    logged = algorithm.update(BATCHES)
+    assert logged == pytest.approx(
+        {"loss": loss.item(), **({"penalty": penalty(hidden).item()} if penalty else {})}, rel=1e-4
+    )
+    expected = {key: (p - 0.01 * (p.grad + 0.1 * p)).detach() for key, p in net.named_parameters()}
+    assert_same_tensors(algorithm.network.state_dict(), expected, rtol=1e-4, atol=1e-6)
+
+
+def test_pretraining_learns_to_tell_domains_apart():
+    sources = [TensorInputs(torch.randn(100, 8) + 4 * torch.eye(8)[i]) for i in range(3)]
+    algorithm = DAERM((8,), 2, 3, TINY | {"proto_steps": 150, "proto_mixup": False})
+    algorithm.pretrain(sources)
+    fresh = torch.randn(100, 8) + 4 * torch.eye(8)[2]
+    assert (
+        torch.cdist(algorithm.encoder.embed(fresh), algorithm.encoder.prototypes).argmin(1) == 2
+    ).float().mean() > 0.9
+    assert algorithm.status.pretraining["proto_acc"] > 0.9
+
+
+def test_pretraining_ignores_the_job_and_leaves_its_random_state():
+    first = pretrained()
+    torch.manual_seed(5)
+    second = DAERM((8,), 2, 3, TINY | {"lr": 0.5, "batch_size": 3, "mlp_dropout": 0.5})
+    before = torch.get_rng_state(), random.getstate(), np.random.get_state()[1].copy()
+    second.pretrain(SOURCES)
+    assert_same_tensors(first.encoder.state_dict(), second.encoder.state_dict())
+    assert torch.equal(before[0], torch.get_rng_state()) and before[1] == random.getstate()
+    assert (before[2] == np.random.get_state()[1]).all()
+
+
+def test_the_embedding_stays_frozen_with_its_batch_norm():
+    batches = [(torch.rand(4, 3, 32, 32) + i, torch.arange(4) % 2) for i in range(2)]
+    algorithm = DAERM((3, 32, 32), 2, 2, {"proto_steps": 1, "proto_batch_size": 4})
+    algorithm.pretrain([TensorInputs(x) for x, _ in batches])
+    before = copy.deepcopy(algorithm.encoder.state_dict())
+    algorithm.train()
+    algorithm.update(batches)
+    algorithm.held_out_code(TensorInputs(torch.rand(4, 3, 32, 32)))
+    assert_same_tensors(before, algorithm.encoder.state_dict())
+
+
+def test_one_domain_ignores_the_prototype():
+    algorithm = pretrained(domains=1)
+    algorithm.update(BATCHES[:1])
+    assert not algorithm.held_out_code(SOURCES[1]).any()
+
+
+def test_by_hand_the_first_updates_pretrain_with_one_warning():
+    domains = [domain.tensors for domain in flipping_domains([0, 1], size=400)]
+    algorithm = DAERM((8,), 2, 2, TINY)
+    start = copy.deepcopy(algorithm.network.state_dict())
+    with pytest.warns(UserWarning, match="by hand") as caught:
+        assert all("proto_loss" in algorithm.update(domains) for _ in range(5))
+        assert_same_tensors(start, algorithm.network.state_dict())
+        assert all("proto_loss" not in algorithm.update(domains) for _ in range(60))
+        for x, y in (domain.tensors for domain in flipping_domains([0, 1], size=400, seed=1)):
+            assert (algorithm.predict(x).argmax(1) == y).float().mean() > 0.95
+    assert len(caught) == 1
+
+
+def test_a_plus_step_blends_inputs_labels_and_codes_alike():
+    algorithm = pretrained(DAERMPlus, virtual_domains=1, proto_redraw=0, proto_steps=0)
+    for layer in (algorithm.network.gain, algorithm.network.shift):
+        torch.nn.init.normal_(layer.weight, std=0.02)
+    plan, expected = Plan.draw(np.arange(3), np.full(3, 24), algorithm.settings, algorithm.status.seed, 0), 0
+    for own, (other, w) in enumerate(zip(plan.partners, plan.weights)):
+        assert other != own
+        x = w * BATCHES[own][0] + (1 - w) * BATCHES[other][0]
+        logits = algorithm.network.folded(w * algorithm.training_code(own) + (1 - w) * algorithm.training_code(other))(
+            x
+        )
+        expected += (
+            w * F.cross_entropy(logits, BATCHES[own][1]) + (1 - w) * F.cross_entropy(logits, BATCHES[other][1])
+        ).item() / 3
+    assert algorithm.update(BATCHES)["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_redrawn_codes_average_to_the_prototypes():
+    algorithm = pretrained(DAERMPlus)
+    every_point = np.tile((np.arange(24) + 0.5) / 24, (2, 1))
+    redrawn = algorithm.encoder.training_codes(np.array([2, 0]), every_point)
+    torch.testing.assert_close(
+        redrawn, torch.stack([algorithm.training_code(2), algorithm.training_code(0)]), atol=1e-4, rtol=0
+    )
+
+
+def test_the_average_weights_step_t_by_a_cubic():
+    algorithm, history = pretrained(weight_average=True), []
+    for _ in range(6):
+        algorithm.update(BATCHES)
+        history.append(algorithm.network.classifier.weight.detach().clone())
+    shares = [(t + 1) * (t + 2) * (t + 3) for t in range(6)]
+    torch.testing.assert_close(
+        algorithm.predictor.classifier.weight, sum(s * w for s, w in zip(shares, history)) / sum(shares)
+    )
+
+
+def test_a_label_set_shares_the_target_evenly():
+    logits = torch.randn(2, 4)
+    expected = F.cross_entropy(logits, torch.tensor([[0.5, 0, 0, 0.5], [0, 1, 0, 0]]), reduction="none")
+    torch.testing.assert_close(label_loss(logits, torch.tensor([[0, 3], [1, -1]])), expected)
+
+
+def test_bf16_is_close_but_not_equal():
+    losses = []
+    for bf16 in (False, True):
+        torch.manual_seed(0)
+        losses.append(pretrained(bf16=bf16, proto_steps=0, proto_scale=0).update(BATCHES)["loss"])
+    assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.02)
+
+
+def test_a_bad_loss_stops_before_it_touches_the_weights():
+    algorithm = pretrained()
+    before = copy.deepcopy(algorithm.state_dict())
+    with pytest.raises(DaermError, match="loss is nan at step 0"):
+        algorithm.update([(x * float("nan"), y) for x, y in BATCHES])
+    assert_same_tensors(before, algorithm.state_dict())
+    with pytest.raises(DaermError, match="got 2 minibatches"):
+        algorithm.update(BATCHES[:2])

@@ -1,0 +1,62 @@
+"""The files in fixtures/ were written by the release that introduced each format. Never regenerate them."""
+
+import json
+import shutil
+from contextlib import suppress
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, records_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from domainbed_daerm import DaermError, load
+from domainbed_daerm.storage import catalog, tensors
+from domainbed_daerm.storage.home import home
+
+V1 = ROOT / "tests/fixtures/v1"
+MODELS = ["DAERM.safetensors", "DAERMPlus.safetensors", "ERM.safetensors", "DACORAL.pkl", "DAERMPlus.pkl"]
+
+
+def logits_of(path):
+    x = torch.from_numpy(np.load(V1 / "data.npz")["x"][:20])
+    return load(path).adapt(x)(x)[:3]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_stored_models_still_predict_the_same(name):
+    expected = torch.tensor(json.loads((V1 / "logits.json").read_text())[name])
+    torch.testing.assert_close(logits_of(V1 / name), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_stored_dataset_entry_and_unfinished_run_still_work(daerm, tmp_path, monkeypatch):
+    shutil.copytree(V1, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(V1 / "datasets", home() / "datasets")
+    monkeypatch.chdir(tmp_path)
+    assert catalog.entries()["Flips"].domains == ["d0", "d1", "d2"]
+    assert "Resuming at step 11" in daerm("train", "--config", "job.json", "--output_dir", "unfinished")
+    assert [record["step"] for record in records_of(tmp_path / "unfinished")] == [0, 10, 20]
+
+
+def test_a_later_format_asks_for_an_upgrade(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(tensors.VERSIONS, "model", 2)
+        tensors.write_tensors(tmp_path / "m.safetensors", "model", {}, {})
+    with pytest.raises(DaermError, match="Upgrade"):
+        load(tmp_path / "m.safetensors")
+
+
+@settings(max_examples=150)
+@given(
+    st.sampled_from(["DAERMPlus.safetensors", "DACORAL.pkl"]),
+    st.floats(0, 1, exclude_max=True),
+    st.binary(max_size=4),
+    st.booleans(),
+)
+def test_a_damaged_model_gives_the_right_answer_or_a_clear_error(tmp_path, name, where, patch, cut):
+    content = (V1 / name).read_bytes()
+    at = int(where * len(content))
+    (tmp_path / name).write_bytes(content[:at] + patch + (b"" if cut else content[at + len(patch) :]))
+    with suppress(DaermError):
+        torch.testing.assert_close(logits_of(tmp_path / name), logits_of(V1 / name))

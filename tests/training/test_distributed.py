@@ -1,0 +1,74 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import TINY, assert_same_tensors, flipping_domains, records_of, save_npz, wait_for
+
+NAMES = ["DAERM", "DAMMD", "DACORAL", "DAERMPlus", "CORAL", "DAERM-1"]
+
+
+def torchrun(ranks, *arguments):
+    rendezvous = ["--nnodes=1", "--rdzv_backend=c10d", "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1"]
+    return [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        *rendezvous,
+        f"--nproc_per_node={ranks}",
+        *map(str, arguments),
+    ]
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    return save_npz(tmp_path / "flips.npz", flipping_domains([0, 1, 0, 1]))
+
+
+def test_two_ranks_match_one_in_gradients_and_records(data, tmp_path):
+    """The last job has more ranks than domains in a step."""
+    script = Path(__file__).with_name("ranks_script.py")
+    subprocess.run([sys.executable, script, data, tmp_path / "one", *NAMES], check=True, timeout=200)
+    subprocess.run(torchrun(2, script, data, tmp_path / "two", *NAMES), check=True, timeout=200)
+    alone = torch.load(tmp_path / "one/gradients0.pt")
+    assert len(alone) == 5 * 8 + 5
+    for rank in range(2):
+        assert_same_tensors(alone, torch.load(tmp_path / f"two/gradients{rank}.pt"), atol=2e-5, rtol=1e-3)
+    for name in NAMES:
+        for one, two in zip(records_of(tmp_path / "one" / name), records_of(tmp_path / "two" / name), strict=True):
+            assert (one.pop("args"), one.pop("hparams")) == (two.pop("args"), two.pop("hparams"))
+            assert one == pytest.approx(two, abs=1e-5)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_killed_rank_ends_the_job_and_the_same_command_resumes(data, tmp_path):
+    def command(folder):
+        options = [
+            "--steps",
+            150,
+            "--checkpoint_freq",
+            30,
+            "--save_every",
+            0.05,
+            "--hparams",
+            json.dumps(TINY | {"mlp_dropout": 0.1}),
+        ]
+        return torchrun(2, "-m", "domainbed_daerm", "train", data, *options, "--output_dir", tmp_path / folder)
+
+    subprocess.run(command("whole"), check=True, timeout=200)
+    with subprocess.Popen(command("broken"), stderr=subprocess.DEVNULL) as job:
+        wait_for((tmp_path / "broken/results.jsonl").exists)
+        ranks = [
+            int(pid)
+            for task in Path(f"/proc/{job.pid}/task").iterdir()
+            for pid in (task / "children").read_text().split()
+        ]
+        os.kill(ranks[-1], signal.SIGKILL)
+        assert job.wait(60) != 0 and not (tmp_path / "broken/done").exists()
+    resumed = subprocess.run(command("broken"), check=True, timeout=200, capture_output=True, text=True)
+    assert "Resuming at step" in resumed.stdout and records_of(tmp_path / "broken") == records_of(tmp_path / "whole")
