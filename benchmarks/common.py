@@ -53,4 +53,5 @@ def fashion_mnist(folder: Path) -> tuple[np.ndarray, np.ndarray]:
 
 def hardware() -> str:
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    return f"{usable_cores()} {platform.machine()} cores, {gpu}, Python {platform.python_version()}, torch {torch.__version__}"
+    versions = f"Python {platform.python_version()}, torch {torch.__version__}"
+    return f"{usable_cores()} {platform.machine()} cores, {gpu}, {versions}"

@@ -8,6 +8,9 @@ from contextlib import suppress
 from ..method.errors import DaermError
 from ..storage.home import cache_folder, cache_is_on
 
+# Only these are removed: DAERM_HOME may be a folder that holds other things.
+_CACHE_FILE = re.compile(r"\.?[0-9a-f]{32}\.(safetensors|digest|lock|beat)(\..*\.partial)?")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", choices=("list", "clear"))
@@ -16,12 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     folder = cache_folder()
     if args.action == "clear":
-        # Only names that the cache makes: DAERM_HOME may be a folder that holds other things.
-        ours = [
-            p
-            for p in folder.glob("*")
-            if re.fullmatch(r"\.?[0-9a-f]{32}\.(safetensors|digest|lock|beat)(\..*\.partial)?", p.name)
-        ]
+        ours = [path for path in folder.glob("*") if _CACHE_FILE.fullmatch(path.name)]
         for path in ours:
             path.unlink(missing_ok=True)
         print(f"Removed {sum(path.suffix == '.safetensors' for path in ours)} entries from {folder}.")
@@ -34,7 +32,6 @@ def run(args: argparse.Namespace) -> None:
         label, stat = "damaged; the next job that needs it will replace it", path.stat()
         with suppress(DaermError):
             label = read_tensors(path, "pretraining")[1]["label"]
-        print(
-            f"{path.stem[:12]}  {stat.st_size / 1e6:7.1f} MB  {time.strftime('%Y-%m-%d %H:%M', time.localtime(stat.st_mtime))}  {label}"
-        )
+        written = time.strftime("%Y-%m-%d %H:%M", time.localtime(stat.st_mtime))
+        print(f"{path.stem[:12]}  {stat.st_size / 1e6:7.1f} MB  {written}  {label}")
     print(f"{len(paths)} entries in {folder}. The cache is {'on' if cache_is_on() else 'off'}.")

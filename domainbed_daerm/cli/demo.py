@@ -44,15 +44,10 @@ def run(args: argparse.Namespace) -> None:
     records = read_sweep(folder).records
     selected = select(records, method)
     accuracy = tables.accuracy_table(records, selected, digits.NAME, method.title)
-    bare = [
-        [name, *(score and tables.Score(score.mean) for score in scores)] for name, *scores in accuracy.rows
-    ]  # one trial has no error
-    print(
-        "\n"
-        + render(
-            [tables.Table(accuracy.title, accuracy.header, bare), tables.gain_table(selected, method.title)], "text"
-        )
-    )
+    # One trial has no standard error to show.
+    bare = [[name, *(score and tables.Score(score.mean) for score in scores)] for name, *scores in accuracy.rows]
+    shown = [tables.Table(accuracy.title, accuracy.header, bare), tables.gain_table(selected, method.title)]
+    print("\n" + render(shown, "text"))
     saved = [
         *plots.plot_sweep(records, selected, folder),
         _map(Path(jobs[_MAPPED].output_dir), folder / "prototypes.png"),

@@ -68,7 +68,7 @@ def _parse(text: str, path: Path) -> Listing:
         file = locate(cells["path"])
         if first_line.setdefault(file, line) != line:
             raise DaermError(
-                f"{where} repeats the image of line {first_line[file]}, which could then be both trained on and scored. "
+                f"{where} repeats the image of line {first_line[file]}, so it could be both trained on and scored. "
                 f"Keep one row. For several labels, name the column `labels` and join them with {LABEL_SEPARATOR!r}."
             )
         listing.paths.append(file)

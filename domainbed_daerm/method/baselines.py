@@ -135,7 +135,7 @@ class ERM(nn.Module):
         if self.average is None:
             return
         if self.status.steps == 0:
-            self.average.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.average.to(memory_format=torch.channels_last)
         rate = 4 / (self.status.steps + 4)
         for mean, current in zip(self.average.parameters(), self.network.parameters()):
             mean.lerp_(current, rate)

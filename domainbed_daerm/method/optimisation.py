@@ -21,7 +21,7 @@ class Stepper:
     def __init__(self, module: nn.Module, settings: Settings, lr: float, weight_decay: float, ranks: Ranks):
         self.module, self.settings, self.lr, self.device = module, settings, lr, device_of(module)
         # Convolutions run faster channels-last, and their outputs follow their weights' layout.
-        module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        module.to(memory_format=torch.channels_last)
         self.parameters = [p for p in module.parameters() if p.requires_grad]
         self.optimizer = _optimizer(self.parameters, settings, lr, weight_decay, self.device)
         self._run: Callable[..., Any] = ranks.synchronised(module)

@@ -3,6 +3,7 @@
 import collections
 import pickle
 import types
+import zipfile
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,9 +21,11 @@ _SCALAR_TYPES = ("bool", "int32", "int64", "float32", "float64", "str")
 def read_torch_file(path: str | Path) -> Any:
     """Load tensors, plain containers and NumPy scalars onto the CPU. Anything else is refused."""
     try:
+        _check_checksums(path)
         if _has_named_allow_list():
             allowed: list[Any] = [np.dtype, *(type(np.dtype(name)) for name in _SCALAR_TYPES)]
-            with torch.serialization.safe_globals([*allowed, *((_NUMPY_SCALAR, n) for n in _SCALAR_NAMES)]):
+            allowed += [(_NUMPY_SCALAR, name) for name in _SCALAR_NAMES]
+            with torch.serialization.safe_globals(allowed):
                 return torch.load(path, map_location="cpu", weights_only=True)
         return torch.load(path, map_location="cpu", pickle_module=_restricted_pickle())
     except OSError as error:
@@ -32,6 +35,16 @@ def read_torch_file(path: str | Path) -> Any:
             f"{path} is damaged, or holds objects other than tensors and plain values, which are never loaded "
             f"({type(error).__name__}). Use an intact file that holds only those."
         ) from error
+
+
+def _check_checksums(path: str | Path) -> None:
+    """torch writes a CRC for each tensor but does not check it, so damaged weights would load."""
+    with open(path, "rb") as file:
+        if file.read(4) != b"PK\x03\x04":
+            return  # the format from before torch 1.6 has none
+        with zipfile.ZipFile(file) as archive:
+            if any(member.CRC for member in archive.infolist()) and archive.testzip():
+                raise zipfile.BadZipFile
 
 
 def _has_named_allow_list() -> bool:

@@ -21,7 +21,7 @@ from .datasets import DomainView
 def inputs_of(split: Any, environment: Environment) -> Any:
     """The cheapest reader that is sure to give what `split[i][0]` gives."""
     whole = environment.whole
-    if getattr(split, "underlying_dataset", None) is whole and hasattr(split, "keys"):
+    if hasattr(split, "keys") and hasattr(split, "underlying_dataset") and split.underlying_dataset is whole:
         rows = np.array(split.keys, dtype=np.int64)
         if type(whole) is TensorDataset and whole.tensors[0].is_floating_point():
             return TensorInputs(whole.tensors[0], rows)
@@ -36,15 +36,8 @@ def _describes_itself(transform: Any) -> bool:
     """Whether its repr gives all its parameters. That of a lambda, or of a user's class, does not."""
     if type(transform).__name__ == "Compose":
         return all(map(_describes_itself, transform.transforms))
-    plain = (
-        "Resize",
-        "RandomResizedCrop",
-        "RandomHorizontalFlip",
-        "ColorJitter",
-        "RandomGrayscale",
-        "ToTensor",
-        "Normalize",
-    )
+    plain = ["Resize", "ToTensor", "Normalize"]
+    plain += ["RandomResizedCrop", "RandomHorizontalFlip", "ColorJitter", "RandomGrayscale"]
     return type(transform).__module__.startswith("torchvision.") and type(transform).__name__ in plain
 
 

@@ -28,7 +28,7 @@ class HeldOut:
 
 @torch.no_grad()
 def consistency(model: Model, domains: list[HeldOut], repeats: int) -> pd.DataFrame:
-    """Per domain and size: mean `accuracy` in percent over random supports, its `spread`, and the mean error `radius`."""
+    """By domain and size: mean `accuracy` in percent over random supports, its `spread`, and the error `radius`."""
     encoder, network = model.encoder, model.network
     if encoder is None:
         raise DaermError(f"{model.algorithm} has no prototypes. Give a run of DAERM, DAMMD, DACORAL or DAERMPlus.")

@@ -59,7 +59,7 @@ class Evaluator:
         sizes, splits = np.array([len(part) for part in self.parts]), self.splits
         # Without validation domains, DomainBed's training-domain validation: the training domains' `out` splits.
         groups = {"val": splits.validation or [len(splits.ins) + env for env in splits.train], "test": splits.test}
-        scores = {}
+        scores: dict[str, float] = {}
         for column, metric in enumerate(("acc", "top5")):
             shares = counts[:, column] / sizes
             scores |= {f"{name}_{metric}": float(share) for name, share in zip(self.names, shares)}

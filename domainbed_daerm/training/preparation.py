@@ -44,22 +44,12 @@ class Prepared:
     def args(self) -> dict[str, Any]:
         """A record's `args`. As in DomainBed, `test_envs` lists every domain that is not trained on."""
         job, splits = self.job, self.splits
-        same = (
-            "algorithm",
-            "steps",
-            "epochs",
-            "checkpoint_freq",
-            "holdout_fraction",
-            "seed",
-            "trial_seed",
-            "hparams_seed",
-            "output_dir",
-        )
+        same = ["algorithm", "steps", "epochs", "checkpoint_freq", "holdout_fraction", "output_dir"]
+        same += ["seed", "trial_seed", "hparams_seed"]
+        stem = re.sub(r"\.(npz|csv|tsv|txt)$", "", Path(job.data).resolve().name, flags=re.I)
         return {
             **{name: getattr(job, name) for name in same},
-            "dataset": job.data
-            if is_named(job.data)
-            else re.sub(r"\.(npz|csv|tsv|txt)$", "", Path(job.data).resolve().name, flags=re.I),
+            "dataset": job.data if is_named(job.data) else stem,
             "data_dir": job.data,
             "task": "domain_generalization",
             "hparams": json.dumps(job.hparams, sort_keys=True) if job.hparams else None,

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import is_alive, wait_for
+from helpers import children_of, is_alive, wait_for
 
 from domainbed_daerm import DaermError
 from domainbed_daerm.plugin.launchers import parallel
@@ -16,6 +16,13 @@ from domainbed_daerm.plugin.launchers.slurm_config import SlurmConfig
 from domainbed_daerm.plugin.launchers.slurm_task import SlurmTask
 
 GIB = 2**30
+# A test runner in the background passes on an ignored SIGINT.
+LAUNCH = """
+import signal, sys
+from domainbed_daerm.plugin.launchers import _launch
+signal.signal(signal.SIGINT, signal.default_int_handler)
+_launch("parallel", sys.argv[1:])
+"""
 
 
 def script(folder, body):
@@ -25,20 +32,20 @@ def script(folder, body):
 
 
 def train(algorithm="ERM", dataset="PACS", env=0, draw=0):
-    return Job(
-        f"python -m domainbed.scripts.train --algorithm {algorithm} --dataset {dataset} --hparams_seed {draw} --test_envs {env}"
-    )
+    flags = f"--algorithm {algorithm} --dataset {dataset} --hparams_seed {draw} --test_envs {env}"
+    return Job(f"python -m domainbed.scripts.train {flags}")
 
 
 def test_parallel_lists_failures_and_retries_a_killed_job_without_duplicates(tmp_path):
     jobs = [
         script(tmp_path / "it's $(fine)", "echo 1 >> results.jsonl; touch done"),
         script(tmp_path / "fails", "echo 1 >> results.jsonl; echo out of luck >&2; exit 3"),
-        script(tmp_path / "killed", "echo 1 >> results.jsonl; [ -e again ] || { touch again; kill -9 0; }; touch done"),
+        script(
+            tmp_path / "killed", "echo 1 >> results.jsonl; [ -e again ] || { touch again; kill -9 $$; }; touch done"
+        ),
     ]
-    code = "import sys; from domainbed_daerm.plugin.launchers import _launch; _launch('parallel', sys.argv[1:])"
     result = subprocess.run(
-        [sys.executable, "-c", code, *(job.command for job in jobs)], capture_output=True, text=True
+        [sys.executable, "-c", LAUNCH, *(job.command for job in jobs)], capture_output=True, text=True
     )
     assert (
         result.returncode == 1 and "1 of 3 jobs failed" in result.stderr and "exit code 3: out of luck" in result.stderr
@@ -58,13 +65,13 @@ def test_parallel_lists_failures_and_retries_a_killed_job_without_duplicates(tmp
 )
 def test_stopping_leaves_no_orphans(tmp_path, victim, number):
     jobs = [script(tmp_path / name, "echo 1 > results.jsonl; sleep 300 & echo $! > p; mv p pid; wait") for name in "ab"]
-    code = "import signal, sys; signal.signal(2, signal.default_int_handler); from domainbed_daerm.plugin.launchers import _launch; _launch('parallel', sys.argv[1:])"
     launcher = subprocess.Popen(
-        [sys.executable, "-c", code, *(job.command for job in jobs)], env={**os.environ, "DAERM_JOBS": "1"}
+        [sys.executable, "-c", LAUNCH, *(job.command for job in jobs)], env={**os.environ, "DAERM_JOBS": "1"}
     )
     wait_for((tmp_path / "a/pid").exists)
     grandchild = int((tmp_path / "a/pid").read_text())
-    os.kill(launcher.pid if victim == "launcher" else os.getsid(grandchild), number)
+    (scheduler,) = children_of(launcher.pid)
+    os.kill(launcher.pid if victim == "launcher" else scheduler, number)
     assert launcher.wait(30) != 0
     wait_for(lambda: not is_alive(grandchild), 10)
     if victim == "launcher":  # the job that never began can be launched again
@@ -72,16 +79,8 @@ def test_stopping_leaves_no_orphans(tmp_path, victim, number):
 
 
 def test_a_failing_domainbed_job_is_reported_with_its_exception(domainbed, tmp_path, capfd):
-    words = [
-        "--algorithm",
-        "DAERM",
-        "--dataset",
-        "RotatedDigits",
-        "--hparams",
-        '{"proto_stepz": 1}',
-        "--output_dir",
-        str(tmp_path),
-    ]
+    words = ["--algorithm", "DAERM", "--dataset", "RotatedDigits", "--hparams", '{"proto_stepz": 1}']
+    words += ["--output_dir", str(tmp_path)]
     with pytest.raises(SystemExit):
         parallel.launch([Job(shlex.join(["python", "-m", "domainbed.scripts.train", *words]))])
     assert "Did you mean 'proto_steps'" in capfd.readouterr().err

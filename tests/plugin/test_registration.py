@@ -100,6 +100,7 @@ def test_domainbeds_algorithms_run_on_rotated_digits(domainbed, name, hparams):
 
 
 def test_an_added_image_dataset_has_one_class_list(domainbed, daerm, stock_train, tmp_path, monkeypatch):
+    monkeypatch.setenv("DAERM_WORKERS", "0")  # in this process, each worker would take 5 s to collect
     image_tree(tmp_path / "data")
     for path in (tmp_path / "data/b/dark").iterdir():
         path.unlink()
@@ -116,42 +117,14 @@ def test_the_stock_sweep_fills_the_tables_with_either_launcher(domainbed, daerm,
     daerm("dataset", "add", "Flips", save_npz(tmp_path / "flips.npz", flipping_domains([0, 1, 0])))
 
     def sweep(launcher, *more):
-        options = [
-            "--datasets",
-            "Flips",
-            "--n_hparams",
-            1,
-            "--n_trials",
-            1,
-            "--steps",
-            5,
-            "--hparams",
-            json.dumps(TINY),
-        ]
-        options += [
-            "--data_dir",
-            ".",
-            "--output_dir",
-            tmp_path / launcher,
-            "--command_launcher",
-            launcher,
-            "--skip_confirmation",
-        ]
+        options = ["--datasets", "Flips", "--n_hparams", 1, "--n_trials", 1, "--steps", 5, "--data_dir", "."]
+        options += ["--hparams", json.dumps(TINY), "--output_dir", tmp_path / launcher]
+        options += ["--command_launcher", launcher, "--skip_confirmation"]
         python("-m", "domainbed.scripts.sweep", "launch", *options, *more, DAERM_JOBS="2", OMP_NUM_THREADS="1")
 
     sweep("parallel", "--algorithms", "ERM", "DAERM", "DAMMD", "DACORAL")
-    daerm(
-        "train",
-        "Flips",
-        "--algorithm",
-        "DAERMPlus",
-        "--test_envs",
-        1,
-        "--steps",
-        2,
-        "--output_dir",
-        tmp_path / "parallel/ours",
-    )
+    ours = tmp_path / "parallel/ours"
+    daerm("train", "Flips", "--algorithm", "DAERMPlus", "--test_envs", 1, "--steps", 2, "--output_dir", ours)
     lines = python("-m", "domainbed.scripts.collect_results", "--input_dir", tmp_path / "parallel").stdout.splitlines()
     rows = [line.split() for line in lines if line.startswith(("ERM ", "DAERM ", "DAMMD ", "DACORAL "))]
     assert len(rows) == 4 * 6 and not any("X" in row for row in rows)
@@ -164,6 +137,5 @@ def test_the_stock_sweep_fills_the_tables_with_either_launcher(domainbed, daerm,
         (tmp_path / "local" / name).mkdir(parents=True)
     sweep("local", "--algorithms", "ERM", "DAERM", "DAMMD", "DACORAL")
     for a, b in zip(records_of(tmp_path / "local" / chosen), records_of(theirs[chosen]), strict=True):
-        assert (a.pop("args"), a.pop("hparams")) == (b.pop("args"), b.pop("hparams")) and a == pytest.approx(
-            b, abs=1e-4
-        )
+        assert (a.pop("args"), a.pop("hparams")) == (b.pop("args"), b.pop("hparams"))
+        assert a == pytest.approx(b, abs=1e-4)

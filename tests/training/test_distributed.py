@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TINY, assert_same_tensors, flipping_domains, records_of, save_npz, wait_for
+from helpers import TINY, assert_same_tensors, children_of, flipping_domains, records_of, save_npz, wait_for
 
 NAMES = ["DAERM", "DAMMD", "DACORAL", "DAERMPlus", "CORAL", "DAERM-1"]
 
@@ -48,27 +48,14 @@ def test_two_ranks_match_one_in_gradients_and_records(data, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_killed_rank_ends_the_job_and_the_same_command_resumes(data, tmp_path):
     def command(folder):
-        options = [
-            "--steps",
-            150,
-            "--checkpoint_freq",
-            30,
-            "--save_every",
-            0.05,
-            "--hparams",
-            json.dumps(TINY | {"mlp_dropout": 0.1}),
-        ]
+        options = ["--steps", 150, "--checkpoint_freq", 30, "--save_every", 0.05]
+        options += ["--hparams", json.dumps(TINY | {"mlp_dropout": 0.1})]
         return torchrun(2, "-m", "domainbed_daerm", "train", data, *options, "--output_dir", tmp_path / folder)
 
     subprocess.run(command("whole"), check=True, timeout=200)
     with subprocess.Popen(command("broken"), stderr=subprocess.DEVNULL) as job:
         wait_for((tmp_path / "broken/results.jsonl").exists)
-        ranks = [
-            int(pid)
-            for task in Path(f"/proc/{job.pid}/task").iterdir()
-            for pid in (task / "children").read_text().split()
-        ]
-        os.kill(ranks[-1], signal.SIGKILL)
+        os.kill(children_of(job.pid)[-1], signal.SIGKILL)
         assert job.wait(60) != 0 and not (tmp_path / "broken/done").exists()
     resumed = subprocess.run(command("broken"), check=True, timeout=200, capture_output=True, text=True)
     assert "Resuming at step" in resumed.stdout and records_of(tmp_path / "broken") == records_of(tmp_path / "whole")

@@ -142,7 +142,8 @@ def test_runs_are_never_replaced_unasked(daerm, data, tmp_path, monkeypatch):
 
 def test_validation_domains_epochs_and_a_config_file(daerm, data, tmp_path):
     (tmp_path / "job.toml").write_text(
-        'train_envs = ["0-2"]\nval_envs = ["d3"]\nsteps = 999\n[hparams]\noptimizer = "sgd"\nbatch_size = 5\nproto_steps = 2\n'
+        'train_envs = ["0-2"]\nval_envs = ["d3"]\nsteps = 999\n'
+        '[hparams]\noptimizer = "sgd"\nbatch_size = 5\nproto_steps = 2\n'
     )
     flags = ["--epochs", 2, "--hparams", {"batch_size": 40, "domains_per_step": 2}]
     daerm("train", data, "--config", tmp_path / "job.toml", *flags, "--output_dir", tmp_path / "run")

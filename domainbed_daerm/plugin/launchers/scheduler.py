@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from contextlib import suppress
@@ -137,8 +138,8 @@ def _run(job: Job, slot: Slot) -> int:
     can_stay = sys.platform == "linux" and (slot.gpu is None or _sees_one_gpu())
     if job.arguments is None or not can_stay:
         code = subprocess.call(job.shell_command, shell=True)
-        if code < 0:
-            os.kill(os.getpid(), -code)
+        if code < 0 or code == 128 + signal.SIGKILL:  # the second is how a shell reports a killed child
+            os.kill(os.getpid(), abs(code) % 128)
         return code
     torch.set_num_threads(slot.threads)
     reuse_freed_memory()
@@ -172,6 +173,8 @@ def main() -> None:
         if isinstance(error, DaermError):
             sys.exit(f"parallel launcher: {error}")
         raise
+    for thread in set(threading.enumerate()) - {threading.current_thread()}:
+        thread.join(2)  # wilds looks for updates in one, and a fork would inherit the locks that it holds
     gc.freeze()  # or each job's collector would touch, and so copy, every page of the imports
     with tempfile.TemporaryDirectory() as scratch:
         scheduler = Scheduler(jobs, slots, Path(scratch), request["parent"])
