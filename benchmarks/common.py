@@ -15,6 +15,8 @@ import torch
 from domainbed_daerm.plugin.checkout import find_checkout
 from domainbed_daerm.processes import usable_cores
 
+FASHION_DIR = Path("/usr/share/datasets/fashion-mnist")  # where Debian's dataset-fashion-mnist puts it
+
 
 def use_domainbed() -> None:
     """Make the checkout importable, here and in the jobs that this Python will run."""
@@ -40,7 +42,10 @@ def shell(parts: list[str]) -> str:
 
 
 def fashion_mnist(folder: Path) -> tuple[np.ndarray, np.ndarray]:
-    """The 60,000 training images and labels of Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017)."""
+    """The first 40,000 training images and labels of Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017).
+
+    The other 20,000 were used to choose defaults, so they stay out of every benchmark.
+    """
     try:
         images, labels = (
             np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header)
@@ -48,7 +53,7 @@ def fashion_mnist(folder: Path) -> tuple[np.ndarray, np.ndarray]:
         )
     except OSError as error:
         sys.exit(f"{error}. Give the folder with Fashion-MNIST's gzipped idx files.")
-    return images.reshape(-1, 28, 28).copy(), labels.astype(np.int64)
+    return images.reshape(-1, 28, 28)[:40_000].copy(), labels[:40_000].astype(np.int64)
 
 
 def hardware() -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from common import command, fashion_mnist, hardware, shell, use_domainbed
+from common import FASHION_DIR, command, fashion_mnist, hardware, shell, use_domainbed
 from evidence_tables import print_tables
 
 from domainbed_daerm.cli import main as daerm
@@ -79,8 +79,7 @@ def make_data(name: str, args: argparse.Namespace) -> None:
             raise SystemExit("The pacs benchmark needs --pacs_features, a file from `daerm features`.")
         path = args.pacs_features
     elif not path.exists():
-        # The last 20,000 images were used to choose defaults, so they stay out.
-        images, labels = (array[:40_000] for array in fashion_mnist(args.fashion_dir))
+        images, labels = fashion_mnist(args.fashion_dir)
         if name == "fashion":
             made = rotated(images[:18_000], labels[:18_000], as_images=False)
             x = torch.cat([domain.inputs.read(np.arange(len(domain))) for domain in made.domains])
@@ -136,7 +135,7 @@ def run(name: str, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output_dir", type=lambda text: Path(text).absolute(), required=True)
-    parser.add_argument("--fashion_dir", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--fashion_dir", type=Path, default=FASHION_DIR)
     parser.add_argument("--pacs_features", type=Path, metavar="FILE.npz")
     parser.add_argument("--only", nargs="+", choices=list(BENCHMARKS), default=list(BENCHMARKS))
     args = parser.parse_args()
