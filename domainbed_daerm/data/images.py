@@ -1,11 +1,12 @@
 """Decoding image files, whatever their mode, into upright RGB."""
 
+import threading
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 from ..method.errors import DaermError
 from ..method.progress import progress
@@ -19,9 +20,31 @@ EXTENSIONS = frozenset(
 )
 
 
+class _RefuseTruncated:
+    """Importing DomainBed makes Pillow pad truncated files in silence. This undoes that while any thread reads."""
+
+    def __init__(self) -> None:
+        self._lock, self._readers, self._before = threading.Lock(), 0, False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._readers == 0:
+                self._before, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
+            self._readers += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._readers -= 1
+            if self._readers == 0:
+                ImageFile.LOAD_TRUNCATED_IMAGES = self._before
+
+
+_refuse_truncated = _RefuseTruncated()
+
+
 def open_image(path: str) -> Image.Image:
     try:
-        with Image.open(path) as image:
+        with _refuse_truncated, Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             return _as_rgb(ImageOps.exif_transpose(image) or image)

@@ -99,7 +99,8 @@ def test_large_images_equal_torchvisions_in_order_and_values(tmp_path):
     )
 
 
-def test_unreadable_images_are_named_then_skipped_on_request(daerm, tmp_path):
+def test_unreadable_images_are_named_then_skipped_on_request(daerm, tmp_path, monkeypatch):
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)  # as after importing DomainBed
     image_tree(tmp_path / "data")
     whole = (tmp_path / "data/a/dark/0.png").read_bytes()
     huge = b"IHDR" + struct.pack(">IIBBBBB", 9000, 9000, 8, 2, 0, 0, 0)
@@ -110,18 +111,8 @@ def test_unreadable_images_are_named_then_skipped_on_request(daerm, tmp_path):
     }
     for name, content in bad.items():
         (tmp_path / "data/a/dark" / name).write_bytes(content)
-    command = [
-        "train",
-        tmp_path / "data",
-        "--algorithm",
-        "ERM",
-        "--steps",
-        1,
-        "--hparams",
-        QUICK,
-        "--output_dir",
-        tmp_path / "run",
-    ]
+    command = ["train", tmp_path / "data", "--algorithm", "ERM", "--steps", 1, "--hparams", QUICK]
+    command += ["--output_dir", tmp_path / "run"]
     refused = daerm(*command, code=2)
     assert "80 megapixels" in refused and not (tmp_path / "run").exists()
     skipped = daerm(*command, "--skip_unreadable")

@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,15 +14,10 @@ NAMES = ["DAERM", "DAMMD", "DACORAL", "DAERMPlus", "CORAL", "DAERM-1"]
 
 
 def torchrun(ranks, *arguments):
-    rendezvous = ["--nnodes=1", "--rdzv_backend=c10d", "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1"]
-    return [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        *rendezvous,
-        f"--nproc_per_node={ranks}",
-        *map(str, arguments),
-    ]
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        flags = [f"--nproc_per_node={ranks}", "--master_addr=127.0.0.1", f"--master_port={probe.getsockname()[1]}"]
+    return [sys.executable, "-m", "torch.distributed.run", *flags, *map(str, arguments)]
 
 
 @pytest.fixture

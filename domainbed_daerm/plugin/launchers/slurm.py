@@ -35,7 +35,8 @@ def launch(jobs: list[Job]) -> None:
     submitted: list[tuple[Job, Any]] = []
     try:
         for array in split_into_arrays(jobs, config.array_size or _array_limit()):
-            executor = submitit.SlurmExecutor(logs)
+            # A job starts over, so it would hit its time limit again. But submitit takes a late preemption for one.
+            executor = submitit.SlurmExecutor(logs, max_num_timeout=1)
             executor.update_parameters(**config.parameters())
             if submitted:
                 executor.update_parameters(dependency=f"afterany:{_array_id(submitted[-1][1])}")
