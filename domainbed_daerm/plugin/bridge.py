@@ -11,6 +11,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -50,6 +51,13 @@ def misfit(reason: str) -> DaermError:
 def check_fit() -> None:
     if _misfits:
         raise misfit("; ".join(_misfits))
+    with suppress(KeyError, OSError):  # its source may not be at hand
+        source = inspect.getsource(sys.modules["domainbed.lib.misc"].accuracy)
+        if "batch_weights.cuda()" in source and not torch.cuda.is_available():  # else it fails after pretraining
+            raise DaermError(
+                "This early DomainBed evaluates only on a GPU, whatever the algorithm, and there is none. "
+                "Use a later checkout (commit b93c22a is tested), or a GPU."
+            )
 
 
 def in_stock_script() -> bool:
