@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn.utils.rnn import pad_sequence
 
 from .errors import DaermError
 
@@ -28,7 +27,9 @@ def coral_penalty(features: Sequence[Tensor]) -> Tensor:
         return features[0].sum() * 0
     means = torch.stack([f.mean(0) for f in features])
     # (domains, rows, width), scaled so that C_i = A_iᵀA_i. Rows of padding add nothing to it.
-    scaled = pad_sequence([(f - m) * (len(f) - 1) ** -0.5 for f, m in zip(features, means)], batch_first=True)
+    # Not pad_sequence, whose backward pass copies the whole result once per domain.
+    longest = max(map(len, features))
+    scaled = torch.stack([_padded((f - m) * (len(f) - 1) ** -0.5, longest) for f, m in zip(features, means)])
     # Over pairs, Σ‖v_i - v_j‖² = count · Σ‖v_i - v̄‖².
     scatter = (means - means.mean(0)).square().sum() / width + _covariance_scatter(scaled) / width**2
     return scatter * 2 / (count - 1)
@@ -55,6 +56,10 @@ def _checked(features: Sequence[Tensor], name: str, min_rows: int) -> list[Tenso
     if any(s[0] < min_rows for s in shapes):
         raise DaermError(f"{name} needs {min_rows} or more rows per domain; got {shapes}. Raise batch_size.")
     return [f if f.dtype == torch.float64 else f.float() for f in features]
+
+
+def _padded(x: Tensor, rows: int) -> Tensor:
+    return x if len(x) == rows else torch.nn.functional.pad(x, (0, 0, 0, rows - len(x)))
 
 
 def _covariance_scatter(scaled: Tensor) -> Tensor:
