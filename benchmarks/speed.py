@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -114,10 +115,10 @@ def jobs(scratch: Path) -> Iterator[Row]:
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(rng.integers(256, size=(227, 227, 3), dtype=np.uint8)).save(path)
     # Pretraining is cut short because a warm cache skips it anyway.
-    resnet = {"backbone": "resnet50.a1_in1k", "proto_steps": 1, "proto_batch_size": 4}
+    resnet = {"backbone": "resnet50.a1_in1k", "batch_size": 16, "proto_steps": 1, "proto_batch_size": 4}
     cases = {
-        "ResNet-50": {"dataset": "PACS", "data_dir": scratch, "steps": 8, "hparams": resnet},
-        "MNIST net": {"dataset": "RotatedDigits", "steps": 51, "hparams": {"digits_as_images": True, "proto_steps": 1}},
+        "ResNet-50": {"dataset": "PACS", "data_dir": scratch, "steps": 11, "hparams": resnet},
+        "MNIST net": {"dataset": "RotatedDigits", "steps": 31, "hparams": {"digits_as_images": True, "proto_steps": 1}},
     }
     for name, flags in cases.items():
         _job(scratch, "DAERM", **{**flags, "steps": 1}, skip_model_save=True)  # warms the cache
@@ -148,7 +149,9 @@ def _prediction(ours: Path, stock: Path) -> list[float]:
     erm.load_state_dict(saved["model_dict"])
     erm.to(DEVICE).eval()
     x = torch.rand(32, *saved["model_input_shape"], device=DEVICE)
-    adapted = domainbed_daerm.load(ours).to(DEVICE).adapt(x)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # noise lies far from every training domain
+        adapted = domainbed_daerm.load(ours).to(DEVICE).adapt(x)
     return side_by_side(lambda: adapted(x), lambda: erm.predict(x), 5 if x.shape[-1] > 64 else 50)
 
 
