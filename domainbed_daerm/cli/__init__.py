@@ -1,6 +1,7 @@
 """The `daerm` command. Each module adds its arguments, and imports what is slow only inside `run`."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -29,6 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     module = next(module for module in _COMMANDS if module.__name__.endswith(f".{args.command}"))
     reuse_freed_memory()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks must not stop the work
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)

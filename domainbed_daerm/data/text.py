@@ -36,6 +36,8 @@ def read_text(path: Path) -> str:
 def read_config(path: Path) -> dict[str, Any]:
     """A TOML or JSON file that holds one table."""
     text = read_text(path)
+    if not text.strip():  # more likely a failed copy than a wish for the defaults
+        raise DaermError(f"{path} is empty. Put the options in it, or leave it out.")
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
         return parse_json_object(text, str(path))
     try:

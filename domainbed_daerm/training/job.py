@@ -54,9 +54,7 @@ class Job:
                 fix = "Put it under `hparams`." if name in DECLARED else choices_hint(name, kinds)
                 raise DaermError(f"Unknown option {name!r}. {fix}")
             if not _is_a(value, kinds[name]):
-                raise DaermError(
-                    f"{name} must be of type {getattr(kinds[name], '__name__', kinds[name])}, not {value!r}."
-                )
+                raise DaermError(f"{name} must be {_in_words(kinds[name])}, not {value!r}.")
         for name, flag in (("data", "DATA"), ("output_dir", "--output_dir")):
             if not options.get(name):
                 raise DaermError(f"{flag} is missing. Give it on the command line, or as `{name}` in the config file.")
@@ -80,6 +78,17 @@ class Job:
 
     def identity(self) -> dict[str, Any]:
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in _INCIDENTAL}
+
+
+def _in_words(kind: Any) -> str:
+    words: dict[Any, str] = {
+        int: "a whole number, with no point",
+        float: "a number",
+        str: "text",
+        bool: "true or false",
+    }
+    words |= {list: "a list of names or indices", dict: "a table of settings"}
+    return words.get(kind) or words.get(typing.get_origin(kind)) or words[typing.get_args(kind)[0]]
 
 
 def _is_a(value: Any, kind: Any) -> bool:
