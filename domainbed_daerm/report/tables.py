@@ -131,25 +131,26 @@ def _fixed_split_table(records: pd.DataFrame) -> Iterator[Table]:
         for record, envs in zip(records["record"], records["test_envs"])
     ]
     ours, rows = records[wanted], []
-    ours = ours.assign(val_envs=[str(record["args"].get("val_envs")) for record in ours["record"]])
-    for (dataset, algorithm, held_out, validation), group in ours.groupby(
-        ["dataset", "algorithm", "test_envs", "val_envs"]
-    ):
+    ours = ours.assign(val_envs=[_ranges(record["args"].get("val_envs")) for record in ours["record"]])
+    for (*names, held_out, validation), group in ours.groupby(["dataset", "algorithm", "test_envs", "val_envs"]):
         best = [max(trial["record"], key=lambda record: record["val_acc"]) for _, trial in group.groupby("trial")]
-        scores = [
-            Score(*mean_and_error(r[name] for r in best)) if all(name in r for r in best) else None for name in metrics
-        ]
-        rows.append([dataset, algorithm, str(list(held_out)), validation, len(best), *scores])
+        scores = [_over_trials([record.get(name) for record in best]) for name in metrics]
+        rows.append([*names, _ranges(list(held_out)), validation, len(best), *scores])
     if rows:
-        header = [
-            "Dataset",
-            "Algorithm",
-            "Held out",
-            "Validating",
-            "Trials",
-            "Val top-1",
-            "Val top-5",
-            "Test top-1",
-            "Test top-5",
-        ]
+        header = ["Dataset", "Algorithm", "Held out", "Validating", "Trials"]
+        header += ["Val top-1", "Val top-5", "Test top-1", "Test top-5"]
         yield Table("Runs with a fixed split of domains, by validation", header, rows)
+
+
+def _over_trials(accuracies: list[Any]) -> Score | None:
+    if None in accuracies:
+        return None
+    mean, error = mean_and_error(accuracies)
+    return Score(mean, error if len(accuracies) > 1 else None)
+
+
+def _ranges(envs: Any) -> str:
+    """[1, 2, 3, 7] as "1-3 7"."""
+    known = sorted(env for env in envs if isinstance(env, int)) if isinstance(envs, list) else []
+    firsts, lasts = ([env for env in known if env + side not in known] for side in (-1, 1))
+    return " ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts)) or "none"
