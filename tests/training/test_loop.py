@@ -152,7 +152,7 @@ def test_validation_domains_epochs_and_a_config_file(daerm, data, tmp_path):
     assert all((r["val_acc"], r["test_acc"]) == (r["env3_in_acc"], r["env4_in_acc"]) for r in records)
     assert read_tensors(tmp_path / "run/model.safetensors", "model")[1]["domains"] == ["d0", "d1", "d2"]
     best = max(records, key=lambda record: record["val_acc"])
-    assert f"{100 * best['test_acc']:.1f} +/- 0.0" in daerm("report", tmp_path / "run")
+    assert daerm("report", tmp_path / "run").split()[-2] == f"{100 * best['test_acc']:.1f}"
 
 
 def test_top_k_counts_any_true_label():

@@ -6,6 +6,7 @@ import importlib
 import json
 import os
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -92,6 +93,9 @@ class Scheduler:
             self.waiting.append(job)
             return 0
         cause = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
+        with suppress(OSError):
+            if shutil.disk_usage(attempt.log.parent).free == 0:  # then the log could not take the error
+                cause += ", on a full disk"
         self.failures.append((job, f"{cause}: {last_error(attempt.log)}".rstrip(": ")))
         return 1
 
