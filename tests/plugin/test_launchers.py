@@ -9,7 +9,7 @@ from helpers import children_of, is_alive, wait_for
 
 from domainbed_daerm import DaermError
 from domainbed_daerm.plugin.launchers import parallel
-from domainbed_daerm.plugin.launchers.jobs import Job
+from domainbed_daerm.plugin.launchers.jobs import Job, last_error
 from domainbed_daerm.plugin.launchers.machine import slots_for
 from domainbed_daerm.plugin.launchers.slurm import split_into_arrays
 from domainbed_daerm.plugin.launchers.slurm_config import SlurmConfig
@@ -139,3 +139,8 @@ def test_a_slurm_task_starts_clean_and_passes_on_the_error(tmp_path):
     for _ in range(2):  # a requeue after the end must not run it again
         SlurmTask(job.command, os.getcwd(), 1)()
     assert (job.folder / "results.jsonl").read_text() == "new\n"
+
+
+def test_the_error_of_a_slurm_log_is_the_jobs_own(tmp_path):
+    (tmp_path / "log").write_text("RuntimeError: why\nsrun: error: node: task 0: Exited with exit code 1\n")
+    assert last_error(tmp_path / "log") == "RuntimeError: why"

@@ -1,6 +1,7 @@
 """A sweep's jobs: what their commands say, their order, and their folders before and after an attempt."""
 
 import itertools
+import re
 import shlex
 import sys
 from contextlib import suppress
@@ -11,6 +12,7 @@ from pathlib import Path
 from ...method.settings import BASELINE_OF
 
 TRAIN_MODULE = "domainbed.scripts.train"
+_SRUN_EPILOGUE = re.compile(r"srun: (error: .*Exited with exit code|launch/slurm|Terminating)")
 _DECIDE_PRETRAINING = ("dataset", "data_dir", "trial_seed", "test_envs", "holdout_fraction", "hparams")
 
 
@@ -101,7 +103,7 @@ def last_error(log: Path) -> str:
             lines = [line.strip() for line in file.read().decode(errors="replace").splitlines() if line.strip()]
     except OSError:
         return ""
-    return lines[-1] if lines else ""
+    return next((line for line in reversed(lines) if not _SRUN_EPILOGUE.match(line)), "")
 
 
 def report_failures(failures: list[tuple[Job, str]], total: int) -> None:
