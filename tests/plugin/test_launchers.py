@@ -81,9 +81,12 @@ def test_stopping_leaves_no_orphans(tmp_path, victim, number):
 def test_a_failing_domainbed_job_is_reported_with_its_exception(domainbed, tmp_path, capfd):
     words = ["--algorithm", "DAERM", "--dataset", "RotatedDigits", "--hparams", '{"proto_stepz": 1}']
     words += ["--output_dir", str(tmp_path)]
+    command = shlex.join(["python", "-m", "domainbed.scripts.train", *words])
     with pytest.raises(SystemExit):
-        parallel.launch([Job(shlex.join(["python", "-m", "domainbed.scripts.train", *words]))])
+        parallel.launch([Job(command)])
     assert "Did you mean 'proto_steps'" in capfd.readouterr().err
+    with pytest.raises(RuntimeError, match="Did you mean 'proto_steps'"):
+        SlurmTask(command, os.getcwd(), 1)()
 
 
 def test_slots_fit_the_machine(monkeypatch):

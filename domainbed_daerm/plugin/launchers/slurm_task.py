@@ -26,12 +26,17 @@ class SlurmTask:
         job.set_partial_records_aside()
         sized = {"OMP_NUM_THREADS": str(self.cpus), "DAERM_WORKERS": str(max(self.cpus // 2, 1))}
         self._child = subprocess.Popen(
-            job.shell_command, shell=True, stderr=subprocess.PIPE, env={**sized, **os.environ}, start_new_session=True
+            job.shell_command,
+            shell=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,  # as one stream, since DomainBed prints its errors to stdout
+            env={**sized, **os.environ},
+            start_new_session=True,
         )
         last = b""
-        for line in self._child.stderr or ():
-            sys.stderr.buffer.write(line)
-            sys.stderr.flush()
+        for line in self._child.stdout or ():
+            sys.stdout.buffer.write(line)
+            sys.stdout.flush()
             last = line.strip() or last
         code = self._child.wait()
         self._stop_child()
