@@ -1,0 +1,86 @@
+"""Holds the package to docs/architecture.md, and the docs to the package."""
+
+import ast
+import importlib.util
+import re
+import shlex
+
+import pytest
+from helpers import ROOT
+
+import domainbed_daerm
+from domainbed_daerm.cli import build_parser
+from domainbed_daerm.data.text import read_config
+from domainbed_daerm.method.settings import DECLARED, allowed
+from domainbed_daerm.training.job import Job
+
+PACKAGE = ROOT / "domainbed_daerm"
+DOCS = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MAY_IMPORT = {
+    "method": set(),
+    "processes": set(),
+    "storage": {"method"},
+    "data": {"method", "storage"},
+    "model": {"method", "storage", "data"},
+    "plugin": {"method", "storage", "data", "processes"},
+    "training": {"method", "storage", "data", "processes"},
+    "report": {"method", "storage", "data", "model"},
+}
+
+
+def imports_of(path):
+    package = ".".join(path.relative_to(ROOT).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_flow_one_way():
+    for path in PACKAGE.rglob("*.py"):
+        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        names = [name.split(".") for name in imports_of(path)]
+        assert layer == "plugin" or all(name[0] != "domainbed" for name in names), path
+        if layer not in ("cli", "__init__", "__main__"):
+            assert {name[1] for name in names if name[0] == PACKAGE.name} <= MAY_IMPORT[layer] | {layer}, path
+
+
+def test_the_public_surface_is_the_documented_one():
+    section = (ROOT / "docs/architecture.md").read_text(encoding="utf-8").split("## Public surface")[1].split("##")[0]
+    for name in domainbed_daerm.__all__:
+        assert callable(getattr(domainbed_daerm, name)) and f"`{name}" in section
+    for command in re.findall(r"^    (\w+)", build_parser().format_help(), re.M):
+        assert f"`{command}`" in section
+
+
+def settings_row(name):
+    def shown(value):
+        return "null" if value is None else str(value).lower()
+
+    about = DECLARED[name].metadata
+    others = [f"{variant}: {shown(about[variant])}" for variant in ("small", "plus") if variant in about]
+    default = "; ".join([shown(DECLARED[name].default), *others])
+    return f"| `{name}` | {default} | {allowed(name)} | {about['meaning']} | {about['source']} |"
+
+
+def test_the_settings_page_follows_the_declarations():
+    """After a change to a declaration, paste the row that this asks for."""
+    lines = (ROOT / "docs/settings.md").read_text(encoding="utf-8").splitlines()
+    assert [row for row in map(settings_row, DECLARED) if row not in lines] == []
+
+
+@pytest.mark.parametrize("page", DOCS, ids=lambda path: path.name)
+def test_links_lead_somewhere_and_commands_parse(page):
+    text = page.read_text(encoding="utf-8")
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+    for command in re.findall(r"^daerm (.*)", re.sub(r"\\?\n +", " ", text), re.M):
+        assert build_parser().parse_args(shlex.split(command, comments=True)).command
+
+
+@pytest.mark.parametrize("name, lr, domains", [("lt_imagenet", 0.005, "40-49"), ("geo_yfcc", 0.04, "47-61")])
+def test_the_large_scale_recipes_are_valid_jobs(name, lr, domains):
+    job = Job.read({**read_config(ROOT / f"sweeps/{name}.toml"), "data": "x", "output_dir": "y"})
+    assert (job.hparams["lr"], job.hparams["proto_steps"], job.test_envs) == (lr, 1300, [domains])
