@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from domainbed_daerm import DaermError, load
+from domainbed_daerm.data.arrays import read_arrays
 from domainbed_daerm.storage import catalog, tensors
 from domainbed_daerm.storage.home import home
 
@@ -37,6 +38,14 @@ def test_a_stored_dataset_entry_and_unfinished_run_still_work(daerm, tmp_path, m
     assert catalog.entries()["Flips"].domains == ["d0", "d1", "d2"]
     assert "Resuming at step 11" in daerm("train", "--config", "job.json", "--output_dir", "unfinished")
     assert [record["step"] for record in records_of(tmp_path / "unfinished")] == [0, 10, 20]
+
+
+def test_stored_features_keep_their_names_order_and_backbone():
+    dataset = read_arrays(V1 / "features.npz")
+    assert (dataset.names, dataset.classes) == (["z", "a"], ["dog", "cat"])
+    assert dataset.preprocessing.backbone == "resnet18.a1_in1k"
+    assert [domain.labels.tolist() for domain in dataset.domains] == [[1, 0], [1]]
+    assert dataset.domains[1].inputs.read(np.array([0])).tolist() == [[4, 5]]
 
 
 def test_a_later_format_asks_for_an_upgrade(tmp_path, monkeypatch):
