@@ -24,7 +24,7 @@ TITLES = {
     "images": "Digits, 28x28",
 }
 _PEERS = ("ERM", "CORAL", "MMD", "MTL", "ARM")
-_DRAWN = {"ERM": "#999999", "ERM-averaged": "#555555", "CORAL": "#009E73", "DAERM": "#56B4E9", "DAERMPlus": "#D55E00"}
+_DRAWN = {"ERM": "#999999", "DAERM": "#56B4E9", "DAERMPlus": "#D55E00"}
 
 
 def scores(benchmark: Path) -> pd.DataFrame:
@@ -103,7 +103,7 @@ def print_tables(benchmarks: list[Path], picture: Path) -> None:
         Table("Paired by trial", ["Difference", *trials], gaps),
     ]
     print(render(tables, "markdown"))
-    _draw({title: table for title, table in trials.items() if "CORAL" in table}, picture)
+    _draw(trials, picture)
 
 
 def _draw(trials: dict[str, pd.DataFrame], path: Path) -> None:
@@ -111,11 +111,11 @@ def _draw(trials: dict[str, pd.DataFrame], path: Path) -> None:
     axes = figure.add_subplot(ylabel="accuracy on unseen domains (%)", axisbelow=True, ylim=(0, 100))
     for number, (method, colour) in enumerate(_DRAWN.items()):
         means, errors = ([getattr(table[method], name)() for table in trials.values()] for name in ("mean", "sem"))
-        places = np.arange(len(trials)) + (number - 2) * 0.17
-        bars = axes.bar(places, means, 0.17, yerr=errors, color=colour, label=method, error_kw={"lw": 0.8})
+        places = np.arange(len(trials)) + (number - 1) * 0.27
+        bars = axes.bar(places, means, 0.27, yerr=errors, color=colour, label=method, error_kw={"lw": 0.8})
         axes.bar_label(bars, fmt="%.0f", fontsize=8, padding=1)
     axes.set_xticks(range(len(trials)), list(trials))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, ncol=5, loc="upper center", bbox_to_anchor=(0.5, -0.1))
+    axes.legend(frameon=False, ncol=3, loc="upper center", bbox_to_anchor=(0.5, -0.1))
     figure.savefig(path)
     print(f"Saved {path}.")
