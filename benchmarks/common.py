@@ -4,7 +4,6 @@ import gzip
 import json
 import os
 import platform
-import shlex
 import sys
 from pathlib import Path
 from typing import Any
@@ -35,10 +34,6 @@ def command(module: str, *words: str, **flags: Any) -> list[str]:
         values = [] if value is True else value if isinstance(value, list) else [value]
         parts += [f"--{name}", *(json.dumps(v) if isinstance(v, dict) else str(v) for v in values)]
     return parts
-
-
-def shell(parts: list[str]) -> str:
-    return shlex.join(parts)
 
 
 def fashion_mnist(folder: Path) -> tuple[np.ndarray, np.ndarray]:

@@ -5,6 +5,7 @@ Run it again to resume. Every method gets the same steps, batches, splits and dr
 
 import argparse
 import os
+import shlex
 import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from common import FASHION_DIR, command, fashion_mnist, hardware, shell, use_domainbed
+from common import FASHION_DIR, command, fashion_mnist, hardware, use_domainbed
 from evidence_tables import print_tables
 
 from domainbed_daerm.cli import main as daerm
@@ -114,7 +115,7 @@ def jobs_of(benchmark: Benchmark, folder: Path, methods: dict[str, tuple[str, di
                 else:
                     keep = "save_model_every_checkpoint" if label in ("DAERM", "DAERMPlus") else "skip_model_save"
                     parts = command(TRAIN_MODULE, dataset=benchmark.dataset, **flags, test_envs=envs, **{keep: True})
-                jobs.append(Job(shell(parts)))
+                jobs.append(Job(shlex.join(parts)))
     return [job for job in jobs if not job.is_done()]
 
 

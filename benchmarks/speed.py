@@ -1,7 +1,6 @@
 """Speed and memory, as ratios against stock DomainBed in the same run. Use a quiet machine."""
 
 import argparse
-import json
 import multiprocessing
 import os
 import resource
@@ -21,6 +20,7 @@ from common import command, hardware, use_domainbed
 from PIL import Image
 
 import domainbed_daerm
+from domainbed_daerm.report.records import read_run
 from domainbed_daerm.report.rendering import render
 from domainbed_daerm.report.tables import Table
 
@@ -135,7 +135,7 @@ def jobs(scratch: Path) -> Iterator[Row]:
 
 
 def _step_time(run: Path) -> float:
-    return json.loads((run / "results.jsonl").read_text().splitlines()[-1])["step_time"]
+    return read_run(run, [])[-1]["step_time"]
 
 
 @torch.no_grad()

@@ -86,8 +86,9 @@ def _in_words(kind: Any) -> str:
         float: "a number",
         str: "text",
         bool: "true or false",
+        list: "a list of names or indices",
+        dict: "a table of settings",
     }
-    words |= {list: "a list of names or indices", dict: "a table of settings"}
     return words.get(kind) or words.get(typing.get_origin(kind)) or words[typing.get_args(kind)[0]]
 
 
