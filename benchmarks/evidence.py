@@ -45,7 +45,7 @@ class Benchmark:
     draws: int = 1
     hparams: dict[str, Any] = field(default_factory=dict)
     algorithms: tuple[str, ...] = ALGORITHMS
-    controls: bool = True
+    controls: tuple[str, ...] = tuple(CONTROLS)
 
 
 # Each trial holds out two angles of its own, one at a time.
@@ -66,7 +66,7 @@ BENCHMARKS = {
         steps=301,
         hparams={"digits_as_images": True, "batch_size": 8, "proto_batch_size": 8, "eval_train_points": 8},
         algorithms=("ERM", "ARM", "DAERM", "DAERMPlus"),
-        controls=False,
+        controls=("ERM-averaged", "DAERMPlus-constant"),
     ),
 }
 
@@ -129,7 +129,7 @@ def run(name: str, folder: Path) -> None:
         for action in ("delete_incomplete", "launch"):
             subprocess.run(command("domainbed.scripts.sweep", action, **flags), check=True, stdout=subprocess.DEVNULL)
         methods = {}
-    if jobs := jobs_of(benchmark, folder, methods | (CONTROLS if benchmark.controls else {})):
+    if jobs := jobs_of(benchmark, folder, methods | {label: CONTROLS[label] for label in benchmark.controls}):
         launch(jobs)
 
 

@@ -94,8 +94,10 @@ class ERM(nn.Module):
     def step(self, x: Tensor, labels: Tensor, plan: Plan) -> dict[str, float]:
         """One main step. `x` is this process's share of the planned rows; `labels` cover all rows."""
         rows = len(labels)
+        if rows == 1 and getattr(self.network, "centring", None) is not None:
+            raise DaermError("A step of one input cannot be centred. Raise batch_size, or set centred_scale to null.")
         groups = torch.from_numpy(np.repeat(np.arange(len(plan.sizes)), plan.sizes)[self.ranks.share(rows)])
-        hidden, logits = self.stepper.forward(x, self._codes(plan), groups.to(x.device))
+        hidden, logits = self.stepper.forward(x, self._codes(plan), groups.to(x.device), self.ranks)
         logits = self.ranks.gather(at_least_float32(logits), rows)
         losses = label_loss(logits, labels)
         if (plan.weights < 1).any():

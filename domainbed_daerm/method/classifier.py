@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from .networks import make_head, width_of
+from .optimisation import at_least_float32
+from .ranks import Ranks
 from .settings import Settings
 
 
@@ -18,14 +20,39 @@ class Classifier(nn.Module):
         self.featurizer = featurizer
         self.classifier = make_head(width or width_of(featurizer), classes, settings.nonlinear_classifier)
 
-    def forward(self, x: Tensor, codes: Tensor | None = None, groups: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The features on which penalties act, and the logits."""
+    def forward(
+        self, x: Tensor, codes: Tensor | None = None, groups: Tensor | None = None, ranks: Ranks | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The features on which penalties act, and the logits. Only a training step gives `groups` and `ranks`."""
         features = self.featurizer(x)
         return features, self.classifier(features)
 
     def folded(self, code: Tensor | None = None) -> nn.Sequential:
         """An independent copy that maps inputs straight to logits."""
         return copy.deepcopy(nn.Sequential(OrderedDict(featurizer=self.featurizer, classifier=self.classifier)))
+
+
+class Centring(nn.Module):
+    """`scale * (features - mean)`: the batch's mean in a training step, and a running mean of those otherwise.
+
+    Young features, pooled ones above all, are mostly a constant. Scaled by the code, that constant would drown
+    the part that depends on the input. Dividing by the spread too, as batch norm does, harms unseen domains.
+    """
+
+    mean: Tensor
+
+    def __init__(self, width: int, scale: float, averaged: bool) -> None:
+        super().__init__()
+        # Weight averaging smooths buffers too. Smoothed twice, the mean would lag behind the weights.
+        self.scale, self.rate = scale, 1.0 if averaged else 0.1
+        self.register_buffer("mean", torch.zeros(width))
+
+    def forward(self, features: Tensor, ranks: Ranks | None) -> Tensor:
+        mean = self.mean
+        if ranks is not None:
+            mean = ranks.mean(at_least_float32(features))
+            self.mean.lerp_(mean.detach(), self.rate)
+        return torch.add(-self.scale * mean, features, alpha=self.scale)
 
 
 class ConditionedClassifier(Classifier):
@@ -38,6 +65,8 @@ class ConditionedClassifier(Classifier):
     def __init__(self, featurizer: nn.Module, classes: int, settings: Settings, code_size: int) -> None:
         units, width = settings.bottleneck_dim, width_of(featurizer)
         super().__init__(featurizer, classes, settings, units)
+        scale = settings.centred_scale
+        self.centring = None if scale is None else Centring(width, scale, settings.weight_average)
         self.bottleneck = nn.Linear(width, units)
         self.shift = nn.Linear(code_size, units, bias=False)
         bound = (width + code_size) ** -0.5  # what one layer over the concatenation would start from
@@ -49,9 +78,12 @@ class ConditionedClassifier(Classifier):
             nn.init.zeros_(self.gain.weight)
             nn.init.zeros_(self.shift.weight)
 
-    def forward(self, x: Tensor, codes: Tensor | None = None, groups: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, codes: Tensor | None = None, groups: Tensor | None = None, ranks: Ranks | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Row r of `x` belongs to `codes[groups[r]]`. With one code, `groups` may be left out."""
-        units = self.bottleneck(self.featurizer(x))
+        features = self.featurizer(x)
+        units = self.bottleneck(features if self.centring is None else self.centring(features, ranks))
         # A product with a one-hot matrix: unlike indexing, its gradient is deterministic on a GPU.
         pick = None if groups is None or codes is None else nn.functional.one_hot(groups, len(codes)).to(codes)
 
@@ -71,6 +103,9 @@ class ConditionedClassifier(Classifier):
         )
         plain = copy.deepcopy(nn.Sequential(layers))
         weight, bias = plain.get_parameter("bottleneck.weight"), plain.get_parameter("bottleneck.bias")
+        if self.centring is not None:
+            weight.mul_(self.centring.scale)
+            bias.sub_(weight @ self.centring.mean)
         if self.gain is not None:
             gain = 1 + self.gain(code)
             weight.mul_(gain[:, None])

@@ -20,6 +20,10 @@ class Ranks:
         """The sum over processes."""
         return part
 
+    def mean(self, part: Tensor) -> Tensor:
+        """The mean row of the whole batch, for each process to use on its own share. Gradients flow back."""
+        return part.mean(0)
+
     def align_buffers(self, module: nn.Module) -> None:
         """Give every process the first one's batch-norm statistics."""
 

@@ -64,7 +64,10 @@ class Settings:
     )
     proto_gain: bool = _setting(False, ADAPTIVE, "ours", "The prototype also scales the bottleneck.", plus=True)
     proto_redraw: int = _setting(
-        0, ADAPTIVE, "ours", "Rebuild prototypes from this many points each step; 0: never.", plus=16, low=0
+        0, ADAPTIVE, "ours", "Rebuild prototypes from this many points each step; 0: never.", plus=8, low=0
+    )
+    centred_scale: float | None = _setting(
+        None, ADAPTIVE, "ours", "Centre the features, then multiply them by this; null: neither.", plus=3.0, above=0
     )
     virtual_domains: float = _setting(
         0.0, ADAPTIVE, "ours", "Chance that a main step blends a domain with another.", plus=0.5, low=0, high=1

@@ -77,7 +77,10 @@ def _from_domainbed(path: Path) -> StoredModel:
         shape, classes = tuple(saved["model_input_shape"]), int(saved["model_num_classes"])
         if name not in ALGORITHMS:
             raise DaermError(f"{path} holds a {name} model. Only these open here: {', '.join(ALGORITHMS)}.")
-        settings = _pickled_settings(dict(saved["model_hparams"]), name, shape)
+        hparams = dict(saved["model_hparams"])
+        if "network.centring.mean" not in state:
+            hparams["centred_scale"] = None  # the hparams may not say, and then the default would
+        settings = _pickled_settings(hparams, name, shape)
         about: dict[str, Any] = {}
         if issubclass(ALGORITHMS[name], DAERM):
             status = read_status(state["_extra_state"])

@@ -56,6 +56,10 @@ class DistributedTeam(Team):
         dist.all_reduce(summed)
         return summed.to(part.device)
 
+    def mean(self, part: Tensor) -> Tensor:
+        summed = _Total.apply(torch.cat([part.sum(0), part.new_full((1,), len(part))]), self)
+        return summed[:-1] / summed[-1]
+
     def align_buffers(self, module: nn.Module) -> None:
         for buffer in module.buffers():
             first = buffer.to(self.device).contiguous()
@@ -80,6 +84,17 @@ class _Gather(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         # Each process holds one term of the gradient's sum, but DistributedDataParallel takes their mean.
         return upstream[ctx.share] * ctx.size, None, None
+
+
+class _Total(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, team: Team) -> Tensor:
+        ctx.team = team
+        return team.total(part)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return ctx.team.total(upstream), None  # every process used the sum on rows of its own
 
 
 def choose_device(name: str | None) -> torch.device:

@@ -15,6 +15,7 @@ from ..method.errors import DaermError
 from ..method.pretraining import Pretraining
 from ..method.progress import progress
 from ..method.sampling import prefetch, seeded
+from ..method.settings import Settings
 from ..storage.cache import PretrainingCache
 from ..storage.models import write_model
 from ..storage.tensors import prefixed, under
@@ -56,17 +57,19 @@ class Log:
 
 class Run(Observer):
     def __init__(self, prepared: Prepared, team: Team, folder: RunFolder, quiet: bool) -> None:
-        self.prepared, self.team, self.folder = prepared, team, folder
+        self.team, self.folder, self.log = team, folder, Log()
         self.writes, self.talks = team.rank == 0, team.rank == 0 and not quiet
-        dataset, splits = prepared.dataset, prepared.splits
+        self._build(prepared)
+
+    def _build(self, prepared: Prepared) -> None:
+        self.prepared, dataset, splits = prepared, prepared.dataset, prepared.splits
         self.hparams, self.args = dataclasses.asdict(prepared.settings), prepared.args()
         with seeded(prepared.job.seed):
             kind = ALGORITHMS[prepared.job.algorithm]
             self.algorithm = kind(dataset.input_shape, len(dataset.classes), len(splits.train), self.hparams)
-        self.algorithm.ranks, self.algorithm.total_steps = team, prepared.steps
-        self.algorithm.to(team.device)
+        self.algorithm.ranks, self.algorithm.total_steps = self.team, prepared.steps
+        self.algorithm.to(self.team.device)
         self.domains = [splits.ins[env] for env in splits.train]
-        self.log = Log()
 
     def to_the_end(self) -> dict[str, Any]:
         self._restore()
@@ -86,9 +89,12 @@ class Run(Observer):
             )
         self._unfinished_pretraining = (tensors, about) if "history" in about else None
         if "log" in about:
+            self.log = Log(**about["log"])
+            # Were the defaults others when the run began, it goes on with those: one run is one recipe.
+            if self.log.records and (began := Settings.read(self.log.records[0]["hparams"])) != self.prepared.settings:
+                self._build(dataclasses.replace(self.prepared, settings=began))
             self.algorithm.load_state_dict(under("algorithm.", tensors))
             self.algorithm.stepper.restore(under("optimizer.", tensors))
-            self.log = Log(**about["log"])
             self._say(f"Resuming at step {self.algorithm.status.steps}.")
 
     def _pretrain(self, algorithm: DAERM) -> None:

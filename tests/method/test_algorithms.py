@@ -96,7 +96,7 @@ def test_by_hand_the_first_updates_pretrain_with_one_warning():
 
 
 def test_a_plus_step_blends_inputs_labels_and_codes_alike():
-    algorithm = pretrained(DAERMPlus, virtual_domains=1, proto_redraw=0, proto_steps=0)
+    algorithm = pretrained(DAERMPlus, virtual_domains=1, proto_redraw=0, proto_steps=0, centred_scale=None)
     for layer in (algorithm.network.gain, algorithm.network.shift):
         torch.nn.init.normal_(layer.weight, std=0.02)
     plan, expected = Plan.draw(np.arange(3), np.full(3, 24), algorithm.settings, algorithm.status.seed, 0), 0
@@ -110,6 +110,52 @@ def test_a_plus_step_blends_inputs_labels_and_codes_alike():
             w * F.cross_entropy(logits, BATCHES[own][1]) + (1 - w) * F.cross_entropy(logits, BATCHES[other][1])
         ).item() / 3
     assert algorithm.update(BATCHES)["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_centred_step_follows_the_formula_and_prediction_uses_the_running_mean():
+    plain = {"virtual_domains": 0, "proto_redraw": 0, "weight_average": False, "optimizer": "sgd"}
+    algorithm = pretrained(DAERMPlus, centred_scale=2, **plain)
+    torch.nn.init.normal_(algorithm.network.gain.weight, std=0.02)
+    x, y = (torch.cat(column) for column in zip(*BATCHES))
+    codes = torch.stack([algorithm.training_code(position) for position in range(3)]).repeat_interleave(24, 0)
+
+    def formula(net, mean):
+        units = net.bottleneck(2 * (net.featurizer(x) - mean))
+        return net.classifier((units * (1 + net.gain(codes)) + net.shift(codes)).relu())
+
+    net = copy.deepcopy(algorithm.network)
+    mean = net.featurizer(x).mean(0)
+    F.cross_entropy(formula(net, mean), y).backward()
+    algorithm.update(BATCHES)
+    expected = {key: (p - 0.01 * p.grad).detach() for key, p in net.named_parameters()}
+    expected["centring.mean"] = 0.1 * mean.detach()
+    assert_same_tensors(algorithm.network.state_dict(), expected, rtol=1e-4, atol=1e-6)
+
+    # Left in training mode on purpose: a test batch must neither supply the mean nor move it.
+    first = formula(algorithm.network, expected["centring.mean"])[:1]
+    torch.testing.assert_close(algorithm.logits(x[:1], codes[0]), first)
+    torch.testing.assert_close(algorithm.network.folded(codes[0])(x[:1]), first)
+    torch.testing.assert_close(algorithm.network.centring.mean, expected["centring.mean"])
+
+
+def test_a_step_of_one_input_is_refused_rather_than_centred_to_nothing():
+    x, y = BATCHES[0]
+    with pytest.raises(DaermError, match="Raise batch_size"):
+        pretrained(DAERMPlus, domains=1).update([(x[:1], y[:1])])
+
+
+def test_plus_learns_with_a_young_convolutional_network():
+    """Bars that lie or stand, on each domain's own noise. Pooled features start out almost constant."""
+    y = torch.arange(3 * 64) % 2
+    x = 0.5 * torch.rand(3 * 64, 1, 8, 8) + 0.3 * torch.rand(3, 1, 8, 8).repeat_interleave(64, 0)
+    x[y == 0, :, 4, 3:6] += 0.5
+    x[y == 1, :, 3:6, 4] += 0.5
+    algorithm = DAERMPlus((1, 8, 8), 2, 3, {})
+    algorithm.pretrain([TensorInputs(part) for part in x.split(64)])
+    for _ in range(10):  # without centring it is still at chance then
+        rows = torch.randint(64, (3, 8)) + 64 * torch.arange(3)[:, None]
+        algorithm.update([(x[some], y[some]) for some in rows])
+    assert (algorithm.logits(x[:64], algorithm.training_code(0)).argmax(1) == y[:64]).float().mean() > 0.9
 
 
 def test_redrawn_codes_average_to_the_prototypes():

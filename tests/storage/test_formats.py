@@ -18,6 +18,7 @@ from domainbed_daerm.storage.home import home
 
 V1 = ROOT / "tests/fixtures/v1"
 MODELS = ["DAERM.safetensors", "DAERMPlus.safetensors", "ERM.safetensors", "DACORAL.pkl", "DAERMPlus.pkl"]
+MODELS += ["centred.safetensors"]
 
 
 def logits_of(path):
@@ -37,7 +38,11 @@ def test_a_stored_dataset_entry_and_unfinished_run_still_work(daerm, tmp_path, m
     monkeypatch.chdir(tmp_path)
     assert catalog.entries()["Flips"].domains == ["d0", "d1", "d2"]
     assert "Resuming at step 11" in daerm("train", "--config", "job.json", "--output_dir", "unfinished")
-    assert [record["step"] for record in records_of(tmp_path / "unfinished")] == [0, 10, 20]
+    records = records_of(tmp_path / "unfinished")
+    assert [record["step"] for record in records] == [0, 10, 20]
+    # It began with other defaults than today's, and keeps them.
+    assert records[-1]["hparams"] == {"centred_scale": None, **records[0]["hparams"]}
+    assert records[-1]["hparams"]["proto_redraw"] == 16
 
 
 def test_stored_features_keep_their_names_order_and_backbone():
