@@ -10,6 +10,7 @@ from torch import Tensor
 from .baselines import CORAL, ERM, MMD, Minibatches
 from .classifier import Classifier, ConditionedClassifier
 from .embedding import DomainEncoder
+from .errors import DaermError
 from .penalties import coral_penalty, mmd_penalty
 from .planning import Plan
 from .pretraining import Pretraining
@@ -18,6 +19,7 @@ from .sampling import Inputs, TensorInputs
 Tensors = dict[str, Tensor]
 # Given a key and a way to compute its tensors, returns them.
 Cache = Callable[[str, Callable[[], Tensors]], Tensors]
+_DOMAINS_TO_CENTRE = 4
 
 
 class Observer:
@@ -44,6 +46,12 @@ class DAERM(ERM):
         self._warned = False
 
     def _make_network(self) -> Classifier:
+        needed = min(_DOMAINS_TO_CENTRE, self.num_domains)
+        if self.settings.centred_scale and (self.settings.domains_per_step or needed) < needed:
+            raise DaermError(
+                f"With fewer than {needed} domains per step, training would centre the features on another mean than "
+                "prediction does. Raise domains_per_step, or set centred_scale to null."
+            )
         self.encoder = DomainEncoder(self.make_backbone, self.input_shape, self.num_domains, self.settings)
         backbone = self.make_backbone(self.settings)
         return ConditionedClassifier(backbone, self.num_classes, self.settings, self.encoder.size)

@@ -33,7 +33,7 @@ class Classifier(nn.Module):
 
 
 class Centring(nn.Module):
-    """`scale * (features - mean)`: the batch's mean in a training step, and a running mean of those otherwise.
+    """`scale * (features - mean)`: the batch's mean in a training step, and the last step's otherwise.
 
     Young features, pooled ones above all, are mostly a constant. Scaled by the code, that constant would drown
     the part that depends on the input. Dividing by the spread too, as batch norm does, harms unseen domains.
@@ -41,17 +41,17 @@ class Centring(nn.Module):
 
     mean: Tensor
 
-    def __init__(self, width: int, scale: float, averaged: bool) -> None:
+    def __init__(self, width: int, scale: float) -> None:
         super().__init__()
-        # Weight averaging smooths buffers too. Smoothed twice, the mean would lag behind the weights.
-        self.scale, self.rate = scale, 1.0 if averaged else 0.1
+        self.scale = scale
         self.register_buffer("mean", torch.zeros(width))
 
     def forward(self, features: Tensor, ranks: Ranks | None) -> Tensor:
         mean = self.mean
         if ranks is not None:
             mean = ranks.mean(at_least_float32(features))
-            self.mean.lerp_(mean.detach(), self.rate)
+            # No running mean: the loss lets the mean drift, so one would lag. Weight averaging smooths both alike.
+            self.mean.copy_(mean.detach())
         return torch.add(-self.scale * mean, features, alpha=self.scale)
 
 
@@ -65,8 +65,7 @@ class ConditionedClassifier(Classifier):
     def __init__(self, featurizer: nn.Module, classes: int, settings: Settings, code_size: int) -> None:
         units, width = settings.bottleneck_dim, width_of(featurizer)
         super().__init__(featurizer, classes, settings, units)
-        scale = settings.centred_scale
-        self.centring = None if scale is None else Centring(width, scale, settings.weight_average)
+        self.centring = Centring(width, settings.centred_scale) if settings.centred_scale else None
         self.bottleneck = nn.Linear(width, units)
         self.shift = nn.Linear(code_size, units, bias=False)
         bound = (width + code_size) ** -0.5  # what one layer over the concatenation would start from

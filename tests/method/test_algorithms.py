@@ -112,7 +112,7 @@ def test_a_plus_step_blends_inputs_labels_and_codes_alike():
     assert algorithm.update(BATCHES)["loss"] == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_centred_step_follows_the_formula_and_prediction_uses_the_running_mean():
+def test_a_centred_step_follows_the_formula_and_prediction_uses_its_mean():
     plain = {"virtual_domains": 0, "proto_redraw": 0, "weight_average": False, "optimizer": "sgd"}
     algorithm = pretrained(DAERMPlus, centred_scale=2, **plain)
     torch.nn.init.normal_(algorithm.network.gain.weight, std=0.02)
@@ -128,7 +128,7 @@ def test_a_centred_step_follows_the_formula_and_prediction_uses_the_running_mean
     F.cross_entropy(formula(net, mean), y).backward()
     algorithm.update(BATCHES)
     expected = {key: (p - 0.01 * p.grad).detach() for key, p in net.named_parameters()}
-    expected["centring.mean"] = 0.1 * mean.detach()
+    expected["centring.mean"] = mean.detach()
     assert_same_tensors(algorithm.network.state_dict(), expected, rtol=1e-4, atol=1e-6)
 
     # Left in training mode on purpose: a test batch must neither supply the mean nor move it.
@@ -138,7 +138,9 @@ def test_a_centred_step_follows_the_formula_and_prediction_uses_the_running_mean
     torch.testing.assert_close(algorithm.network.centring.mean, expected["centring.mean"])
 
 
-def test_a_step_of_one_input_is_refused_rather_than_centred_to_nothing():
+def test_a_step_too_narrow_to_centre_is_refused():
+    with pytest.raises(DaermError, match="fewer than 3 domains per step"):
+        pretrained(DAERMPlus, domains_per_step=2)
     x, y = BATCHES[0]
     with pytest.raises(DaermError, match="Raise batch_size"):
         pretrained(DAERMPlus, domains=1).update([(x[:1], y[:1])])
