@@ -118,7 +118,6 @@ class DAERM(ERM):
                 summary = pretraining.summary()
                 del pretraining  # frees the optimiser's moments
                 embedding.zero_grad(set_to_none=True)
-            self.ranks.align_buffers(self.encoder.embedding)
         embedded = self.encoder.embed_domains(sources, self.ranks, workers)
         return {
             **{f"embedding.{name}": tensor for name, tensor in self.encoder.embedding.state_dict().items()},

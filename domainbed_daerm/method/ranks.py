@@ -24,9 +24,6 @@ class Ranks:
         """The mean row of the whole batch, for each process to use on its own share. Gradients flow back."""
         return part.mean(0)
 
-    def align_buffers(self, module: nn.Module) -> None:
-        """Give every process the first one's batch-norm statistics."""
-
     def synchronised(self, module: nn.Module) -> nn.Module:
-        """`module`, with its gradients combined over processes."""
+        """`module`, with its gradients and batch-norm statistics combined over processes."""
         return module

@@ -19,6 +19,7 @@ from ..method.errors import DaermError
 from ..method.networks import device_of
 from ..method.ranks import Ranks
 from ..processes import end_with_parent
+from .batch_norm import share_statistics
 
 T = TypeVar("T")
 # Long, because the others wait while the first process checks images. A dead process is noticed at once anyway.
@@ -60,13 +61,8 @@ class DistributedTeam(Team):
         summed = _Total.apply(torch.cat([part.sum(0), part.new_full((1,), len(part))]), self)
         return summed[:-1] / summed[-1]
 
-    def align_buffers(self, module: nn.Module) -> None:
-        for buffer in module.buffers():
-            first = buffer.to(self.device).contiguous()
-            dist.broadcast(first, 0)
-            buffer.copy_(first)
-
     def synchronised(self, module: nn.Module) -> nn.Module:
+        share_statistics(module, self)
         device = device_of(module)
         return nn.parallel.DistributedDataParallel(module, device_ids=[device] if device.type == "cuda" else None)
 

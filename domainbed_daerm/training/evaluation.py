@@ -46,7 +46,6 @@ class Evaluator:
         batches = [(number, start) for number, part in enumerate(self.parts) for start in range(0, len(part), _BATCH)]
         mine = batches[self.team.rank :: self.team.size]
         counts = torch.zeros(len(self.parts), 2, dtype=torch.long)
-        self.team.align_buffers(self.algorithm.predictor)
         self.algorithm.eval()
         loaded = prefetch(functools.partial(_read, self.parts), mine, self.workers)
         for number, x, labels in progress(loaded, "Evaluating", total=len(mine), show=self.team.rank == 0, leave=False):

@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import TINY, assert_same_tensors, children_of, flipping_domains, records_of, save_npz, wait_for
+from torch.utils.data import TensorDataset
+
+from domainbed_daerm import load
 
 NAMES = ["DAERM", "DAMMD", "DACORAL", "DAERMPlus", "CORAL", "DAERM-1"]
 
@@ -40,6 +43,19 @@ def test_two_ranks_match_one_in_gradients_and_records(data, tmp_path):
         for one, two in zip(records_of(tmp_path / "one" / name), records_of(tmp_path / "two" / name), strict=True):
             assert (one.pop("args"), one.pop("hparams")) == (two.pop("args"), two.pop("hparams"))
             assert one == pytest.approx(two, abs=1e-5)
+
+
+def test_two_ranks_match_one_with_live_batch_norm(data, tmp_path):
+    """32x32 images get a WideResNet. The domains differ in brightness, so a share's own statistics would not do."""
+    domains = [TensorDataset(torch.rand(10, 1, 32, 32) + level, torch.arange(10) % 2) for level in range(4)]
+    images = save_npz(tmp_path / "images.npz", domains)
+    script = Path(__file__).with_name("ranks_script.py")
+    subprocess.run([sys.executable, script, images, tmp_path / "one", "ERM"], check=True, timeout=200)
+    subprocess.run(torchrun(2, script, images, tmp_path / "two", "ERM"), check=True, timeout=200)
+    one, two = (torch.load(tmp_path / name / "gradients0.pt")["ERM lr 0"] for name in ("one", "two"))
+    assert (one - two).norm() < 0.01 * one.norm()  # rounding may flip a ReLU
+    one, two = (load(tmp_path / name / "ERM").state_dict() for name in ("one", "two"))
+    assert_same_tensors(one, two, atol=2e-3, rtol=1e-2)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
