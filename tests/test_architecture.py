@@ -60,7 +60,8 @@ def settings_row(name):
         return "null" if value is None else str(value).lower()
 
     about = DECLARED[name].metadata
-    others = [f"{variant}: {shown(about[variant])}" for variant in ("small", "plus") if variant in about]
+    variants = [variant for variant in ("small", "plus", "small_plus") if variant in about]
+    others = [f"{variant.replace('_', ' ')}: {shown(about[variant])}" for variant in variants]
     default = "; ".join([shown(DECLARED[name].default), *others])
     return f"| `{name}` | {default} | {allowed(name)} | {about['meaning']} | {about['source']} |"
 

@@ -21,7 +21,7 @@ _LOOKALIKES = frozenset({"weight_decay_d", "weight_decay_g", "vit_dropout"})
 
 
 def _setting(default: Any, scope: str, source: str, meaning: str, **more: Any) -> Any:
-    """`more` may hold `small` and `plus` (other defaults), and `low`, `above`, `high`, `below` or `choices`."""
+    """`more` may hold other defaults (`small`, `plus`, `small_plus`), bounds (`low`, `above`, ...) or `choices`."""
     return field(default=default, metadata={"scope": scope, "source": source, "meaning": meaning, **more})
 
 
@@ -70,7 +70,7 @@ class Settings:
         None, ADAPTIVE, "ours", "Centre the features, then multiply them by this; null: neither.", plus=3.0, above=0
     )
     virtual_domains: float = _setting(
-        0.0, ADAPTIVE, "ours", "Chance that a main step blends a domain with another.", plus=0.5, low=0, high=1
+        0.0, ADAPTIVE, "ours", "Chance that a main step blends a domain with another.", small_plus=0.5, low=0, high=1
     )
     weight_average: bool = _setting(False, ADAPTIVE, "ours", "Predict with a running mean of weights.", plus=True)
     bf16: bool = _setting(False, ADAPTIVE, "ours", "Run the networks in bfloat16. Changes the arithmetic.")
@@ -119,7 +119,8 @@ def names_in(scope: str) -> list[str]:
 
 def defaults(algorithm: str, small: bool) -> dict[str, Any]:
     chosen = {name: declared.default for name, declared in DECLARED.items()}
-    for variant, applies in (("small", small), ("plus", algorithm == "DAERMPlus")):
+    plus = algorithm == "DAERMPlus"
+    for variant, applies in (("small", small), ("plus", plus), ("small_plus", small and plus)):
         chosen |= {name: d.metadata[variant] for name, d in DECLARED.items() if applies and variant in d.metadata}
     return chosen
 

@@ -71,3 +71,13 @@ def test_schedules():
 
     assert rates(lr_schedule="step") == pytest.approx([1, 1, 0.1, 0.1, 0.01, 0.01])
     assert rates(lr_schedule="cosine", warmup_frac=0.34) == pytest.approx([0.5, 1, 1, 0.85355, 0.5, 0.14645], abs=1e-5)
+
+
+def test_only_a_small_plus_blends_domains():
+    blending = {
+        (name, small)
+        for name in ("DAERM", "DAERMPlus")
+        for small in (False, True)
+        if Settings.read({}, name, small).virtual_domains
+    }
+    assert blending == {("DAERMPlus", True)}
