@@ -156,7 +156,7 @@ def _prediction(ours: Path, stock: Path) -> list[float]:
 
 
 def plus(scratch: Path) -> Iterator[Row]:
-    """Against DAERM, not DomainBed. The second row leaves out DAERM's pretraining."""
+    """Against DAERM, not DomainBed. The rows for a step leave out DAERM's pretraining."""
     runs: dict[str, list[Path]] = {"DAERMPlus": [], "DAERM": []}
 
     def whole(algorithm: str) -> None:
@@ -168,6 +168,10 @@ def plus(scratch: Path) -> Iterator[Row]:
         1.1,
     )
     yield share("one step of it", [statistics.median(map(_step_time, folders)) for folders in runs.values()], 1.1)
+    hparams = {"digits_as_images": True, "batch_size": 8, "proto_steps": 0, "eval_train_points": 8}
+    flags = {"dataset": "RotatedDigits", "steps": 41, "hparams": hparams}
+    rounds = [[_step_time(_job(scratch, name, **flags)) for name in runs] for _ in range(3)]
+    yield share("one step with the MNIST network", [statistics.median(times) for times in zip(*rounds)], 1.1)
 
 
 def launchers(scratch: Path) -> Iterator[Row]:
