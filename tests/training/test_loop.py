@@ -39,6 +39,8 @@ def test_both_drivers_reach_the_same_weights(stock_train, domainbed, data, tmp_p
 
     monkeypatch.setattr(kind, "update", recording)
     hparams = TINY | {"lr": 1e-3, "weight_decay": 0.01}
+    if name == "DAERMPlus":  # DomainBed knows small datasets by name, and this one is not among them
+        hparams["virtual_domains"] = 0.5
     stock = stock_train(flipping_domains([0, 1, 0, 1, 0]), name, hparams, test_envs=[2], steps=4, trial_seed=1)
 
     def renamed(state):
