@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from domainbed_daerm.core.processes import usable_cores
 from domainbed_daerm.plugin.checkout import find_checkout
-from domainbed_daerm.processes import usable_cores
 
 FASHION_DIR = Path("/usr/share/datasets/fashion-mnist")  # where Debian's dataset-fashion-mnist puts it
 

@@ -17,13 +17,14 @@ from common import FASHION_DIR, command, fashion_mnist, hardware, use_domainbed
 from evidence_tables import print_tables
 
 from domainbed_daerm.cli import main as daerm
+from domainbed_daerm.core.seeding import seed_of
 from domainbed_daerm.data.arrays import write_arrays
 from domainbed_daerm.data.digits import rotated
 from domainbed_daerm.data.longtail import LongTail
 from domainbed_daerm.data.preprocessing import Preprocessing
-from domainbed_daerm.method.protocol import seed_of
-from domainbed_daerm.plugin.launchers.jobs import TRAIN_MODULE, Job
-from domainbed_daerm.plugin.launchers.parallel import launch
+from domainbed_daerm.launchers.commands import TRAIN_MODULE, Command
+from domainbed_daerm.launchers.parallel import launch
+from domainbed_daerm.settings.declared import Settings
 
 TRIALS = 3
 ALGORITHMS = ("ERM", "CORAL", "MMD", "MTL", "DAERM", "DAERMPlus")
@@ -82,7 +83,7 @@ def make_data(name: str, args: argparse.Namespace) -> None:
     elif not path.exists():
         images, labels = fashion_mnist(args.fashion_dir)
         if name == "fashion":
-            made = rotated(images[:18_000], labels[:18_000], as_images=False)
+            made = rotated(images[:18_000], labels[:18_000], Settings())
             x = torch.cat([domain.inputs.read(np.arange(len(domain))) for domain in made.domains])
             write_arrays(path, x.numpy(), made, made.preprocessing)
         else:
@@ -94,7 +95,7 @@ def make_data(name: str, args: argparse.Namespace) -> None:
         raise SystemExit(1)
 
 
-def jobs_of(benchmark: Benchmark, folder: Path, methods: dict[str, tuple[str, dict[str, Any]]]) -> list[Job]:
+def jobs_of(benchmark: Benchmark, folder: Path, methods: dict[str, tuple[str, dict[str, Any]]]) -> list[Command]:
     jobs = []
     for label, (algorithm, settings) in methods.items():
         for trial, draw in np.ndindex(TRIALS, benchmark.draws):
@@ -115,7 +116,7 @@ def jobs_of(benchmark: Benchmark, folder: Path, methods: dict[str, tuple[str, di
                 else:
                     keep = "save_model_every_checkpoint" if label in ("DAERM", "DAERMPlus") else "skip_model_save"
                     parts = command(TRAIN_MODULE, dataset=benchmark.dataset, **flags, test_envs=envs, **{keep: True})
-                jobs.append(Job(shlex.join(parts)))
+                jobs.append(Command(shlex.join(parts)))
     return [job for job in jobs if not job.is_done()]
 
 

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from domainbed_daerm import load
 from domainbed_daerm.data.sources import open_dataset
 from domainbed_daerm.data.splits import Splits
-from domainbed_daerm.plugin.networks import job_settings
 from domainbed_daerm.report.records import env_count, read_sweep
 from domainbed_daerm.report.rendering import render
 from domainbed_daerm.report.tables import Score, Table
+from domainbed_daerm.settings.declared import data_settings
 
 TITLES = {
     "digits": "RotatedDigits",
@@ -55,17 +55,16 @@ def _other_prototypes(run: Path, record: dict[str, Any]) -> dict[str, float]:
     The stock sweep keeps only the last step's weights, so there these are not the selected step's.
     """
     args, selected = record["args"], run / f"model_step{record['step']}.pkl"
-    model, rng = load(selected if selected.exists() else run), np.random.default_rng(0)
-    dataset = open_dataset(args["dataset"], job_settings(record["hparams"]))
+    model, rng = load(selected if selected.exists() else run).trained, np.random.default_rng(0)
+    dataset = open_dataset(args["dataset"], data_settings(record["hparams"]))
     splits = Splits.of(dataset, [], args["test_envs"], args["holdout_fraction"], args["trial_seed"])
-    backbone, model.network.featurizer = model.network.featurizer, torch.nn.Identity()
     found: dict[str, list[float]] = {"wrong": [], "50": [], "all": []}
     for env in splits.test:
         scored, support = (split.inputs.read(np.arange(len(split))) for split in (splits.ins[env], splits.outs[env]))
         features, labels, points = (
-            backbone(scored),
+            model.network.featurizer(scored),
             torch.from_numpy(splits.ins[env].labels),
-            model.encoder.embed(support),
+            model.encoder.embedding(support),
         )
         prototypes = {
             "wrong": list(model.encoder.prototypes),
@@ -73,7 +72,9 @@ def _other_prototypes(run: Path, record: dict[str, Any]) -> dict[str, float]:
             "all": [points.mean(0)],
         }
         for name, options in prototypes.items():
-            guesses = (model.network(features, model.encoder.code(prototype))[1].argmax(1) for prototype in options)
+            guesses = (
+                model.network.head(features, model.encoder.standardise(prototype))[1].argmax(1) for prototype in options
+            )
             found[name] += [(guess == labels).double().mean().item() for guess in guesses]
     return {name: float(np.mean(values)) for name, values in found.items()}
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from common import FASHION_DIR, fashion_mnist
 from PIL import Image
 
-from domainbed_daerm.method.progress import progress
+from domainbed_daerm.core.progress import progress
 
 
 def main() -> None:

@@ -142,7 +142,7 @@ def _step_time(run: Path) -> float:
 def _prediction(ours: Path, stock: Path) -> list[float]:
     from domainbed import algorithms
 
-    from domainbed_daerm.method.unpickling import read_torch_file
+    from domainbed_daerm.core.unpickling import read_torch_file
 
     saved = read_torch_file(stock / "model.pkl")
     erm = algorithms.ERM(*(saved[f"model_{k}"] for k in ("input_shape", "num_classes", "num_domains", "hparams")))

@@ -4,26 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["DACORAL", "DAERM", "DAMMD", "DAERMPlus", "DaermError", "coral_penalty", "load", "mmd_penalty", "register"]
+__all__ = ["DACORAL", "DAERM", "DAMMD", "DAERMPlus", "DaermError", "Setting", "load", "register", "register_algorithm"]
+__all__ += ["coral_penalty", "mmd_penalty"]
 
 if TYPE_CHECKING:
-    from .method.algorithms import DACORAL, DAERM, DAMMD, DAERMPlus
-    from .method.errors import DaermError
+    from .core.errors import DaermError
+    from .method.algorithms import DACORAL, DAERM, DAMMD, DAERMPlus, register_algorithm
     from .method.penalties import coral_penalty, mmd_penalty
     from .model import load
     from .plugin.registration import register
+    from .settings.validation import Setting
 
-_HOMES = {
-    **dict.fromkeys(["DACORAL", "DAERM", "DAMMD", "DAERMPlus"], ".method.algorithms"),
-    **dict.fromkeys(["coral_penalty", "mmd_penalty"], ".method.penalties"),
-    "DaermError": ".method.errors",
-    "load": ".model",
-    "register": ".plugin.registration",
-}
+_HOMES = {"DaermError": ".core.errors", "Setting": ".settings.validation", "register": ".plugin.registration"}
+_HOMES |= {"load": ".model", "coral_penalty": ".method.penalties", "mmd_penalty": ".method.penalties"}
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that `daerm --help` does not wait for torch.
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name], __name__), name)
+    return getattr(import_module(_HOMES.get(name, ".method.algorithms"), __name__), name)

@@ -1,10 +1,7 @@
 """A trained model, and adapting it to a new domain."""
 
-import dataclasses
-import functools
 import itertools
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,24 +10,28 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .core.devices import device_of
+from .core.errors import DaermError, warn
+from .core.seeding import seeded
 from .data.features import FrozenBackbone
+from .data.files import ImageFiles
 from .data.folders import find_images
-from .data.preprocessing import ImageFiles, Preprocessing
-from .method.classifier import Classifier, ConditionedClassifier
-from .method.embedding import DomainEncoder
-from .method.errors import DaermError
-from .method.networks import device_of, make_backbone
-from .method.sampling import seeded
+from .data.inputs import BATCH
+from .data.preprocessing import Preprocessing
+from .data.support import Support
+from .method.algorithms.registry import find_algorithm
+from .networks.backbones import without_weights
+from .settings.declared import LOOP, names_in
 from .storage.models import StoredModel, read_model
 
-_BATCH = 64
+_NOT_TRAINING = {"bf16": False, "proto_redraw": 0, "weight_average": False}
 
 
 def load(path: str | os.PathLike[str]) -> "Model":
     """Open a run folder, its model.safetensors, or DomainBed's model.pkl. Needs no network and no DomainBed."""
     stored = read_model(Path(path).expanduser())
     try:
-        with seeded(0):  # the layers' throw-away first weights must not move the caller's random state
+        with seeded(0), without_weights():  # the layers' throw-away first weights must not move the caller's seed
             return Model(stored).eval()
     except (RuntimeError, KeyError) as error:
         raise DaermError(
@@ -47,20 +48,12 @@ class Model(nn.Module):
         self.algorithm, self.classes, self.input_shape = stored.algorithm, stored.classes, stored.input_shape
         self._preprocessing = Preprocessing.from_json(stored.preprocessing)
         self._frozen: FrozenBackbone | None = None
-        settings = dataclasses.replace(stored.settings, bf16=False, proto_redraw=0)
-        backbone = functools.partial(make_backbone, self.input_shape, pretrained=False)
-        self.encoder: DomainEncoder | None = None
-        if stored.encoder:
-            encoder = self.encoder = DomainEncoder(
-                backbone, self.input_shape, len(stored.encoder["prototypes"]), settings
-            )
-            encoder.load_state_dict({**stored.encoder, "points": encoder.points})
-            self.network: Classifier = ConditionedClassifier(
-                backbone(settings), len(self.classes), settings, encoder.size
-            )
-        else:
-            self.network = Classifier(backbone(settings), len(self.classes), settings)
-        self.network.load_state_dict(stored.network)
+        kind = find_algorithm(stored.algorithm)
+        kind.refuse_own("predict")
+        hparams = {k: v for k, v in stored.settings.items() if k in kind.declared().keys() - names_in(LOOP)}
+        self.trained = kind(self.input_shape, len(self.classes), len(stored.domains), hparams | _NOT_TRAINING)
+        unstored = {k: v for k, v in self.trained.state_dict().items() if k in ("encoder.points", "_extra_state")}
+        self.trained.load_state_dict(stored.tensors | unstored)
 
     def adapt(self, unlabelled: Any) -> nn.Module:
         """A plain module from inputs to logits, for the domain that `unlabelled` comes from.
@@ -69,30 +62,27 @@ class Model(nn.Module):
         (batch, labels). It is read once, a batch at a time. The result's `prototype` has `count` and
         `radius()`; it is None for a baseline, which does not adapt.
         """
-        prototype = code = None
-        if self.encoder is not None:
-            prototype = self.encoder.prototype(self._batches(unlabelled))
-            code = self.encoder.code(prototype.mean)
-            if prototype.is_far_from(self.encoder.prototypes):
-                warnings.warn(
-                    "This domain's prototype lies far from every training domain's, so the model has to extrapolate. "
-                    "Check that the inputs are preprocessed as in training, and check some predictions.",
-                    stacklevel=2,
-                )
-        adapted: Any = self.network.folded(code)
-        adapted.prototype = prototype
+        predictor = self.trained.adapt(Support(self._batches(unlabelled)))
+        if predictor.is_far:
+            warn(
+                "This domain's prototype lies far from every training domain's, so the model has to extrapolate. "
+                "Check that the inputs are preprocessed as in training, and check some predictions."
+            )
+        adapted: Any = predictor.folded()
+        adapted.prototype = predictor.prototype
         return adapted.to(memory_format=torch.channels_last).requires_grad_(False).eval()
 
     def preprocess(self, paths: Sequence[str | os.PathLike[str]]) -> Tensor:
-        """Image files as a batch of inputs, prepared as in training."""
+        """Image files as a batch of inputs on the model's device, prepared as in training."""
         if self._preprocessing is None:
             raise DaermError("This model was trained on arrays, not on image files. Give it arrays like those.")
-        files = ImageFiles(np.array([os.fspath(path) for path in paths], dtype=object), self._preprocessing)
-        x = files.read(np.arange(len(files)))
+        files = ImageFiles([os.fspath(path) for path in paths], self._preprocessing)
+        device = device_of(self.trained.network)
+        x = files.finish(files.load(np.arange(len(files))).to(device))
         if self._preprocessing.backbone is None:
             return x
-        self._frozen = self._frozen or FrozenBackbone(self._preprocessing, device_of(self.network))
-        return self._frozen(x)
+        self._frozen = self._frozen or FrozenBackbone(self._preprocessing, device)
+        return self._frozen(x).to(device)
 
     def forward(self, x: Tensor) -> Tensor:
         raise DaermError("A model predicts for one domain. Call `model.adapt(unlabelled)`, and use what it returns.")
@@ -106,17 +96,15 @@ class Model(nn.Module):
             raise DaermError(f"Cannot adapt to a {type(source).__name__}. Give a tensor, image paths or a loader.")
         for are_paths, items in itertools.groupby(source, lambda item: isinstance(item, (str, os.PathLike))):
             if are_paths:
-                while paths := list(itertools.islice(items, _BATCH)):
+                while paths := list(itertools.islice(items, BATCH)):
                     yield self.preprocess(paths)
             else:
                 for item in items:
-                    yield from self.checked(item[0] if isinstance(item, (tuple, list)) else item).split(_BATCH)
+                    yield from self.checked(item[0] if isinstance(item, (tuple, list)) else item).split(BATCH)
 
     def checked(self, batch: Any) -> Tensor:
         if not isinstance(batch, (Tensor, np.ndarray)):
-            raise DaermError(
-                f"Cannot adapt to a batch of type {type(batch).__name__}. Give tensors, or (tensor, labels)."
-            )
+            raise DaermError(f"Cannot adapt to a batch of {type(batch).__name__}. Give tensors, or (tensor, labels).")
         x = torch.as_tensor(batch)
         x = x[None] if x.shape == self.input_shape else x
         if x.shape[1:] != self.input_shape or not x.is_floating_point():

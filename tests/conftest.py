@@ -12,6 +12,10 @@ from hypothesis import HealthCheck, settings
 
 from domainbed_daerm import register
 from domainbed_daerm.cli import main
+from domainbed_daerm.method.algorithms import registry
+
+# The tests use a GPU if there is one, and compare its results with the CPU's, which TF32 would blur.
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -26,7 +30,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("DAERM_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(registry, "_registered", dict(registry._registered))  # so a test may register its own
     torch.set_num_threads(1)
     torch.manual_seed(0)
 
@@ -39,7 +43,12 @@ def domainbed(monkeypatch):
     monkeypatch.syspath_prepend(CHECKOUT)
     monkeypatch.setenv("PYTHONPATH", str(CHECKOUT))
     register()
-    return importlib.import_module("domainbed")
+    module = importlib.import_module("domainbed")
+    names = set(vars(module.algorithms))
+    monkeypatch.setattr(module.algorithms, "ALGORITHMS", list(module.algorithms.ALGORITHMS))
+    yield module
+    for name in set(vars(module.algorithms)) - names:
+        delattr(module.algorithms, name)
 
 
 @pytest.fixture

@@ -11,6 +11,14 @@ import torch
 from PIL import Image
 from torch.utils.data import TensorDataset
 
+from domainbed_daerm.data.feed import Feed
+from domainbed_daerm.data.inputs import TensorInputs
+from domainbed_daerm.method.algorithms.registry import registered
+from domainbed_daerm.storage.keeper import Keeper
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ALGORITHMS = registered()
+ADAPTIVE = [name for name, kind in ALGORITHMS.items() if name != kind.baseline]
 CHECKOUT = Path(os.environ.get("DOMAINBED_DIR") or "~/DomainBed").expanduser()
 ROOT = Path(__file__).parent.parent
 TINY = {"mlp_width": 32, "mlp_depth": 3, "mlp_dropout": 0.0, "bottleneck_dim": 32, "lr": 0.01, "batch_size": 16}
@@ -31,6 +39,12 @@ def flipping_domains(kinds, size=200, seed=0):
         x[:, 1:] += 0.25 if kind else -0.25
         domains.append(TensorDataset(x, (x[:, 0] > 0).long() ^ kind))
     return domains
+
+
+def prepared(algorithm, inputs, device="cpu"):
+    """After phase 1 on `inputs`, a tensor for each training domain."""
+    algorithm.to(device).prepare(Feed([TensorInputs(x) for x in inputs], torch.device(device)), Keeper())
+    return algorithm
 
 
 def save_npz(path, domains):
@@ -56,7 +70,7 @@ def records_of(folder):
     """Without what differs between two runs of the same job."""
     records = [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
     for record in records:
-        del record["step_time"], record["args"]["output_dir"]
+        del record["step_time"], record["mem_gb"], record["args"]["output_dir"]
     return records
 
 
@@ -64,7 +78,7 @@ def assert_same_tensors(a, b, **tolerance):
     assert a.keys() == b.keys() and a
     for name in a:
         torch.testing.assert_close(
-            a[name], b[name], **(tolerance or {"rtol": 0, "atol": 0}), msg=lambda m, n=name: f"{n}: {m}"
+            a[name].cpu(), b[name].cpu(), **(tolerance or {"rtol": 0, "atol": 0}), msg=lambda m, n=name: f"{n}: {m}"
         )
 
 

@@ -9,23 +9,16 @@ import pytest
 from helpers import ROOT
 
 import domainbed_daerm
+from domainbed_daerm import DAERMPlus
 from domainbed_daerm.cli import build_parser
 from domainbed_daerm.data.text import read_config
-from domainbed_daerm.method.settings import DECLARED, allowed
-from domainbed_daerm.training.job import Job
+from domainbed_daerm.settings.declared import DECLARED
+from domainbed_daerm.settings.job import Job
 
 PACKAGE = ROOT / "domainbed_daerm"
 DOCS = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MAY_IMPORT = {
-    "method": set(),
-    "processes": set(),
-    "storage": {"method"},
-    "data": {"method", "storage"},
-    "model": {"method", "storage", "data"},
-    "plugin": {"method", "storage", "data", "processes"},
-    "training": {"method", "storage", "data", "processes"},
-    "report": {"method", "storage", "data", "model"},
-}
+LAYERS = ["core", "settings", "networks", "storage", "data", "method", "model", "plugin", "training", "launchers"]
+LAYERS += ["report", "cli"]
 
 
 def imports_of(path):
@@ -44,7 +37,9 @@ def test_imports_flow_one_way():
         names = [name.split(".") for name in imports_of(path)]
         assert layer == "plugin" or all(name[0] != "domainbed" for name in names), path
         if layer not in ("cli", "__init__", "__main__"):
-            assert {name[1] for name in names if name[0] == PACKAGE.name} <= MAY_IMPORT[layer] | {layer}, path
+            assert {name[1] for name in names if name[0] == PACKAGE.name} <= set(LAYERS[: LAYERS.index(layer) + 1]), (
+                path
+            )
 
 
 def test_the_public_surface_is_the_documented_one():
@@ -59,11 +54,11 @@ def settings_row(name):
     def shown(value):
         return "null" if value is None else str(value).lower()
 
-    about = DECLARED[name].metadata
-    variants = [variant for variant in ("small", "plus", "small_plus") if variant in about]
-    others = [f"{variant.replace('_', ' ')}: {shown(about[variant])}" for variant in variants]
-    default = "; ".join([shown(DECLARED[name].default), *others])
-    return f"| `{name}` | {default} | {allowed(name)} | {about['meaning']} | {about['source']} |"
+    setting = DECLARED[name]
+    plus, small_plus = (table.get(name) for table in (DAERMPlus.defaults, DAERMPlus.small_defaults))
+    others = {"small": setting.small, "plus": plus, "small plus": small_plus}
+    default = "; ".join([shown(setting.default), *(f"{k}: {shown(v)}" for k, v in others.items() if v is not None)])
+    return f"| `{name}` | {default} | {setting.in_words()} | {setting.meaning} | {setting.source} |"
 
 
 def test_the_settings_page_follows_the_declarations():

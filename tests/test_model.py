@@ -8,7 +8,7 @@ from helpers import TINY, flipping_domains, image_tree, records_of, save_npz
 from torch.utils.data import DataLoader
 
 from domainbed_daerm import DaermError, load
-from domainbed_daerm.method.protocol import holdout
+from domainbed_daerm.data.splits import holdout
 
 DOMAINS = flipping_domains([0, 1, 0, 1], size=400)
 

@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Sequence
 
 from .. import __version__
-from ..method.errors import DaermError
-from ..processes import reuse_freed_memory
+from ..core.errors import DaermError
+from ..core.processes import reuse_freed_memory
 from . import cache, consistency, dataset, demo, doctor, features, geoyfcc, longtail, predict, report, train
 
 _COMMANDS = (demo, train, predict, report, features, dataset, doctor, cache, consistency, longtail, geoyfcc)

@@ -5,7 +5,7 @@ import re
 import time
 from contextlib import suppress
 
-from ..method.errors import DaermError
+from ..core.errors import DaermError
 from ..storage.home import cache_folder, cache_is_on
 
 # Only these are removed: DAERM_HOME may be a folder that holds other things.

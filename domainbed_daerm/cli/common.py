@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ..method.errors import DaermError
+from ..core.errors import DaermError
 
 DATA_HELP = "a domain/class/image folder, a CSV or TSV manifest, an .npz, or a dataset's name"
 

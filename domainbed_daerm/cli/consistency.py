@@ -4,28 +4,26 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
-from ..method.errors import DaermError
+from ..core.errors import DaermError
 from .common import add_device, path, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=path, metavar="RUN", help="a run of `daerm train` or of DomainBed")
     parser.add_argument("--data", metavar="DATA", help="where its data is now, if that has moved")
-    parser.add_argument(
-        "--repeats", type=positive, default=20, help="random supports of each size (default: %(default)s)"
-    )
+    parser.add_argument("--repeats", type=positive, default=20, help="random supports of each size (default: 20)")
     parser.add_argument("--plot", type=path, metavar="FILE.png", help="default: RUN/consistency.png")
     add_device(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..core.devices import choose_device
     from ..model import load
     from ..report.consistency import HeldOut, consistency
     from ..report.plots import plot_consistency
     from ..report.records import read_run
     from ..report.rendering import render
     from ..report.tables import Score, Table
-    from ..training.distributed import choose_device
 
     model, records = load(args.folder).to(choose_device(args.device)), read_run(args.folder, [])
     if not records or not records[0]["args"]["test_envs"]:
@@ -38,29 +36,24 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _held_out(record: dict[str, Any], data: str | None) -> Iterator[tuple[Any, ...]]:
-    import numpy as np
     import torch
 
+    from ..data.inputs import BATCH
     from ..data.sources import is_named, open_dataset
     from ..data.splits import Splits
-    from ..method.sampling import in_batches
-    from ..plugin.networks import job_settings
     from ..plugin.rebuilding import held_out_domains
+    from ..settings.declared import BEFORE_DECLARED, data_settings
 
-    args = record["args"]
+    args, hparams = record["args"], BEFORE_DECLARED | record["hparams"]
     if "env_names" not in args and not is_named(args["dataset"]):  # one of DomainBed's own datasets
-        yield from held_out_domains({**args, "data_dir": data or args["data_dir"]}, record["hparams"])
+        yield from held_out_domains({**args, "data_dir": data or args["data_dir"]}, hparams)
         return
-    settings = job_settings(record["hparams"])
-    dataset = open_dataset(
-        data or (args["dataset"] if is_named(args["dataset"]) else args["data_dir"]), settings, lambda paths: []
-    )
+    source = data or (args["dataset"] if is_named(args["dataset"]) else args["data_dir"])
+    dataset = open_dataset(source, data_settings(hparams), lambda paths: [])
     if dataset.names != args.get("env_names", dataset.names):
-        raise DaermError(
-            f"The run had the domains {args['env_names']}, and this data has {dataset.names}. Check --data."
-        )
+        raise DaermError(f"The run had the domains {args['env_names']}; this data has {dataset.names}. Check --data.")
     splits = Splits.of(dataset, [], args["test_envs"], args["holdout_fraction"], args["trial_seed"])
     for env in splits.test:
         scored = splits.ins[env]
-        batches = zip(in_batches(scored.inputs, np.arange(len(scored)), 0), torch.from_numpy(scored.labels).split(64))
+        batches = zip(scored.inputs.batches(), torch.from_numpy(scored.labels).split(BATCH))
         yield scored.name, splits.outs[env].inputs, batches

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from ..method.errors import DaermError
+from ..core.errors import DaermError
 from ..storage import catalog
 from .common import DATA_HELP, add_skip_unreadable, path
 
@@ -37,7 +37,8 @@ def _add(args: argparse.Namespace) -> None:
 
     from ..data.listing import unreadable
     from ..data.sources import open_dataset
-    from ..method.settings import Settings, is_small
+    from ..networks.choice import is_large
+    from ..settings.declared import Settings
 
     skipped: list[str] = []
 
@@ -52,7 +53,7 @@ def _add(args: argparse.Namespace) -> None:
         raise DaermError("DomainBed takes one label per input, and this data has several. Use `daerm train`.")
     if dataset.domains[0].is_train is not None:
         print("Note: DomainBed draws its own splits, and ignores is_train.")
-    small = is_small(dataset.input_shape)
+    small = not is_large(dataset.input_shape)
     catalog.add(catalog.Entry(args.name, source, dataset.names, small, dataset.steps, dataset.checkpoint_freq, skipped))
     print(f"Added {args.name}: {sum(map(len, dataset.domains))} inputs, {len(dataset.classes)} classes.")
     print(f"  domains: {_numbered(dataset.names)}")

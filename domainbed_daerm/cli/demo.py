@@ -3,6 +3,7 @@
 import argparse
 import os
 from pathlib import Path
+from typing import Any
 
 from .common import path, positive
 
@@ -10,9 +11,7 @@ _MAPPED = 3  # the held-out domain of the run whose prototypes are drawn
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--output_dir", type=path, default=Path("daerm-demo"), metavar="DIR", help="default: %(default)s"
-    )
+    parser.add_argument("--output_dir", type=path, default="daerm-demo", metavar="DIR", help="default: %(default)s")
     parser.add_argument("--steps", type=positive, help="main steps per run (default: 501)")
 
 
@@ -24,7 +23,7 @@ def run(args: argparse.Namespace) -> None:
     from ..report.records import read_sweep
     from ..report.rendering import render
     from ..report.selection import METHODS, select
-    from ..training.job import Job
+    from ..settings.job import Job
     from ..training.pool import train_all
 
     folder, method = args.output_dir, METHODS["training-domain"]
@@ -35,9 +34,7 @@ def run(args: argparse.Namespace) -> None:
     ]
     left = [job for job in jobs if not Path(job.output_dir, "done").exists()]
     if len(left) < len(jobs):
-        print(
-            f"Keeping the {len(jobs) - len(left)} finished runs in {folder}. For new ones, choose another --output_dir."
-        )
+        print(f"Keeping the {len(jobs) - len(left)} finished runs in {folder}. For new ones, change --output_dir.")
     os.environ["DAERM_CACHE"] = "0"  # leave nothing outside the folder
     train_all(left)
 
@@ -48,22 +45,19 @@ def run(args: argparse.Namespace) -> None:
     bare = [[name, *(score and tables.Score(score.mean) for score in scores)] for name, *scores in accuracy.rows]
     shown = [tables.Table(accuracy.title, accuracy.header, bare), tables.gain_table(selected, method.title)]
     print("\n" + render(shown, "text"))
-    saved = [
-        *plots.plot_sweep(records, selected, folder),
-        _map(Path(jobs[_MAPPED].output_dir), folder / "prototypes.png"),
-    ]
+    saved = plots.plot_sweep(records, selected, folder)
+    saved.append(_map(Path(jobs[_MAPPED].output_dir), folder / "prototypes.png"))
     print("Saved " + ", ".join(map(str, saved)))
 
 
 def _map(run: Path, output: Path) -> Path:
-    import numpy as np
-
     from ..data.digits import rotated_digits
     from ..model import load
     from ..report.plots import plot_prototypes
+    from ..settings.declared import Settings
 
-    encoder, dataset = load(run).encoder, rotated_digits()
-    assert encoder is not None
-    names, held_out = [f"{name}°" for name in dataset.names], dataset.domains[_MAPPED]
-    new_name, new = names.pop(_MAPPED), encoder.prototype([held_out.inputs.read(np.arange(len(held_out)))])
-    return plot_prototypes(encoder.prototypes.numpy(), names, new.mean.numpy(), new_name, output)
+    model: Any = load(run)
+    dataset = rotated_digits(Settings())
+    names, new = [f"{name}°" for name in dataset.names], model.adapt(dataset.domains[_MAPPED].inputs.batches())
+    new_name, known = names.pop(_MAPPED), model.trained.encoder.prototypes.numpy()
+    return plot_prototypes(known, names, new.prototype.mean.numpy(), new_name, output)

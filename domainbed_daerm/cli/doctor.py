@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..method.errors import DaermError
+from ..core.errors import DaermError
 from ..plugin import hook
 from ..plugin.checkout import find_checkout
 
@@ -36,19 +36,12 @@ def _hook() -> Iterator[Finding]:
     elif os.environ.get("DAERM_DISABLE"):
         yield "FAIL", "The start-up hook is turned off.", "Unset DAERM_DISABLE."
     else:
-        yield (
-            "FAIL",
-            "The start-up hook is not installed.",
-            "Install the package with pip or uv; PYTHONPATH is not enough.",
-        )
+        yield "FAIL", "The start-up hook is not installed.", "Install with pip or uv; PYTHONPATH is not enough."
 
 
 def _python() -> Iterator[Finding]:
-    python = shutil.which("python")
-    prefix = (
-        python
-        and subprocess.run([python, "-c", "import sys; print(sys.prefix)"], capture_output=True, text=True).stdout
-    )
+    python, question = shutil.which("python"), "import sys; print(sys.prefix)"
+    prefix = python and subprocess.run([python, "-c", question], capture_output=True, text=True).stdout
     if prefix and Path(prefix.strip()).resolve() == Path(sys.prefix).resolve():
         yield "ok", "The `python` on PATH, which runs a sweep's jobs, is this one.", ""
     else:
@@ -59,19 +52,15 @@ def _python() -> Iterator[Finding]:
 def _domainbed() -> Iterator[Finding]:
     checkout = find_checkout()
     if checkout is None:
-        yield (
-            "FAIL",
-            "No DomainBed checkout was found.",
-            "Clone github.com/facebookresearch/DomainBed, and set DOMAINBED_DIR to it.",
-        )
+        fix = "Clone github.com/facebookresearch/DomainBed, and set DOMAINBED_DIR to it."
+        yield "FAIL", "No DomainBed checkout was found.", fix
         return
     yield "ok", f"DomainBed is in {checkout}.", ""
     with tempfile.TemporaryDirectory() as scratch:
         job = ["--algorithm", "DAERM", "--dataset", "RotatedDigits", "--steps", "1", "--hparams", '{"proto_steps": 1}']
         command = [sys.executable, "-m", "domainbed.scripts.train", *job, "--output_dir", scratch]
-        result = subprocess.run(
-            command, cwd=checkout, env={**os.environ, "DAERM_CACHE": "0"}, capture_output=True, text=True
-        )
+        environment = {**os.environ, "DAERM_CACHE": "0"}
+        result = subprocess.run(command, cwd=checkout, env=environment, capture_output=True, text=True)
     if result.returncode == 0:
         yield "ok", "It fits: a one-step DAERM job ran in it.", ""
         return
@@ -89,15 +78,12 @@ def _weights(args: argparse.Namespace) -> Iterator[Finding]:
     import torch
     from huggingface_hub import try_to_load_from_cache
 
-    from ..method.backbones import TimmBackbone
-    from ..method.settings import Settings
-    from ..training.preparation import DEFAULT_BACKBONE
+    from ..networks.choice import DEFAULT_BACKBONE, make_backbone
+    from ..settings.declared import Settings
 
     if args.backbone or args.backbone_weights:
         try:
-            TimmBackbone(
-                (3, 224, 224), Settings.read({"backbone": args.backbone, "backbone_weights": args.backbone_weights})
-            )
+            make_backbone((3, 224, 224), Settings.read(vars(args)))
             yield "ok", f"The weights of {args.backbone} load.", ""
         except DaermError as error:
             yield "FAIL", f"The weights of {args.backbone} do not load.", str(error)

@@ -18,11 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     check_output(args, ".npz")
 
+    from ..core.devices import choose_device
     from ..data.features import write_features
     from ..data.listing import unreadable
     from ..data.sources import open_dataset
-    from ..method.settings import Settings
-    from ..training.distributed import choose_device
+    from ..settings.declared import Settings
     from ..training.preparation import default_workers
 
     weights = args.backbone_weights and str(args.backbone_weights)

@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..method.errors import DaermError
+from ..core.errors import DaermError
 from .common import add_output, check_output, path
 
 
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "characters), {row_id}, {country} and {country_id} (default: %(default)s)",
     )
     parser.add_argument(
-        "--trust_pickle", action="store_true", help="open a file with another checksum; it can run any code"
+        "--trust_pickle", action="store_true", help="open a file with another checksum; it can run code"
     )
     add_output(parser, "FILE.csv")
 
@@ -30,9 +30,8 @@ def run(args: argparse.Namespace) -> None:
     geoyfcc.check_pattern(args.pattern)
     if not args.images.is_dir():
         raise DaermError(f"There is no folder {args.images}. Give the one that holds the images.")
-    rows = geoyfcc.locate_images(
-        geoyfcc.read_release(args.archive, args.trust_pickle), args.images.resolve(), args.pattern
-    )
+    release = geoyfcc.read_release(args.archive, args.trust_pickle)
+    rows = geoyfcc.locate_images(release, args.images.resolve(), args.pattern)
     for name, country in rows.groupby("domain"):
         print(f"{name:<30} {country['found'].sum():>6} of {len(country):>6}  {country['found'].mean():6.1%}")
     found = rows[rows["found"]].drop(columns="found")

@@ -26,9 +26,8 @@ def run(args: argparse.Namespace) -> None:
     from ..data.manifest import write_manifest
 
     paths, labels = zip(*read_class_tree(args.tree.resolve()))
-    recipe = LongTail(
-        args.domains, args.head_classes, args.head_images, args.tail_images, args.tail_classes, args.seed % 2**32
-    )
+    sizes = args.domains, args.head_classes, args.head_images, args.tail_images, args.tail_classes
+    recipe = LongTail(*sizes, seed=args.seed % 2**32)
     folder, digits = args.output.parent.resolve(), len(str(args.domains - 1))
     rows = [
         (os.path.relpath(paths[row], folder), labels[row], f"domain{number:0{digits}d}")

@@ -3,16 +3,14 @@
 import argparse
 from typing import Any
 
-from ..method.errors import DaermError
+from ..core.errors import DaermError
 from .common import add_device, add_output, add_skip_unreadable, check_output, path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=path, metavar="RUN", help="a run folder, model.safetensors or model.pkl")
     parser.add_argument("images", type=path, metavar="IMAGES", help="a folder, searched in depth; or an .npz with `x`")
-    parser.add_argument(
-        "--support", type=path, help="other unlabelled inputs of that domain, to adapt to (default: IMAGES)"
-    )
+    parser.add_argument("--support", type=path, help="other inputs of that domain, to adapt to (default: IMAGES)")
     add_output(parser, "FILE.csv")
     add_skip_unreadable(parser)
     add_device(parser)
@@ -23,19 +21,17 @@ def run(args: argparse.Namespace) -> None:
 
     import torch
 
+    from ..core.devices import choose_device
     from ..data.manifest import write_manifest
     from ..model import load
-    from ..training.distributed import choose_device
 
     device = choose_device(args.device)
     model = load(args.model).to(device)
     names, batches = _open(model, args.images, args.skip_unreadable)
     support = _open(model, args.support, args.skip_unreadable)[1] if args.support else batches
     adapted: Any = model.adapt(support("Adapting"))
-    if adapted.prototype is not None:
-        print(
-            f"Prototype from {adapted.prototype.count} inputs, with 95% error radius {adapted.prototype.radius():.3g}."
-        )
+    if prototype := adapted.prototype:
+        print(f"Prototype from {prototype.count} inputs, with 95% error radius {prototype.radius():.3g}.")
     best = [adapted(x.to(device)).softmax(1).cpu().max(1) for x in batches("Predicting")]
     chances, numbers = (torch.cat(column).tolist() for column in zip(*best))
     if any(chance != chance for chance in chances):
@@ -49,12 +45,12 @@ def _open(model: Any, source: Any, skip: bool) -> tuple[list[str], Any]:
     """The inputs' names, and a function that reads them in batches under a progress bar."""
     import numpy as np
 
+    from ..core.progress import progress
     from ..data.arrays import read_unlabelled
     from ..data.folders import find_images
     from ..data.listing import unreadable
-    from ..method.progress import progress
 
-    arrays = read_unlabelled(source) if source.suffix.lower() == ".npz" else None
+    arrays = read_unlabelled(source, model.trained.settings) if source.suffix.lower() == ".npz" else None
     if arrays is None:
         names = find_images(source)
         skipped = set(unreadable(names, skip))

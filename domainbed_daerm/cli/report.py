@@ -1,7 +1,6 @@
 """Tables, gains and plots for a sweep's folder, with the reason for every empty cell."""
 
 import argparse
-import sys
 
 from .common import path
 
@@ -17,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..core.progress import note
     from ..report.records import read_sweep
     from ..report.rendering import render
     from ..report.selection import METHODS, select
@@ -30,11 +30,9 @@ def run(args: argparse.Namespace) -> None:
     else:
         print(text, end="", flush=True)
     for warning in sweep.warnings:
-        print(f"Warning: {warning}", file=sys.stderr)
+        note(f"Warning: {warning}")
     if args.plots:
         from ..report.plots import plot_sweep
 
         saved = plot_sweep(sweep.records, select(sweep.records, METHODS[methods[0]]), args.plots)
-        print(
-            f"Saved {', '.join(map(str, saved)) or 'no plots: they need runs with one test domain'}.", file=sys.stderr
-        )
+        note(f"Saved {', '.join(map(str, saved)) or 'no plots: they need runs with one test domain'}.")

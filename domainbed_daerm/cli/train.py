@@ -2,8 +2,7 @@
 
 import argparse
 
-from ..method.errors import DaermError
-from ..method.settings import ALGORITHM_NAMES
+from ..core.errors import DaermError
 from .common import DATA_HELP, add_device, add_skip_unreadable, path
 
 
@@ -12,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", metavar="DATA", nargs="?", help=DATA_HELP)
     add("--output_dir", metavar="DIR")
-    add("--algorithm", help=f"{', '.join(ALGORITHM_NAMES)} (default: DAERM)")
+    add("--algorithm", help="a registered algorithm, such as DAERMPlus or ERM (default: DAERM)")
     domains = {"nargs": "+", "metavar": "NAME_OR_INDEX"}
     add("--test_envs", **domains, help="domains to hold out; a range like 47-61 works too (default: none)")  # type: ignore[arg-type]
     add("--val_envs", **domains, help="held-out domains that select the model (default: training-domain validation)")  # type: ignore[arg-type]
@@ -37,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..data.text import parse_json_object, read_config
-    from ..training.job import Job
+    from ..settings.job import Job
 
     flags = {name: value for name, value in vars(args).items() if name not in ("command", "config")}
     config = read_config(args.config) if "config" in args else {}
@@ -52,6 +51,5 @@ def run(args: argparse.Namespace) -> None:
 
     if best := train(job):
         test = f", test accuracy {best['test_acc']:.1%}" if "test_acc" in best else ""
-        print(
-            f"Selected step {best['step']}: validation accuracy {best['val_acc']:.1%}{test}. Saved in {job.output_dir}."
-        )
+        print(f"Selected step {best['step']}: validation accuracy {best['val_acc']:.1%}{test}.")
+        print(f"Saved in {job.output_dir}.")

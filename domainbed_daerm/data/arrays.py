@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from ..method.errors import DaermError
-from ..method.sampling import TensorInputs
+from ..core.errors import DaermError
+from ..settings.declared import Settings
 from ..storage.atomic import replacing
 from .domains import Dataset, Domain, ordered
+from .inputs import TensorInputs
 from .listing import tidy
 from .preprocessing import Preprocessing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _NAMES = {
     "x": ("x", "features", "images", "inputs"),
     "y": ("y", "labels", "label"),
@@ -23,30 +23,20 @@ _NAMES = {
 }
 
 
-class _ByteImages(TensorInputs):
-    def read(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
-        return Preprocessing(tuple(self.tensor.shape[1:])).finish(super().read(indices))
-
-
-def read_arrays(path: Path) -> Dataset:
+def read_arrays(path: Path, settings: Settings) -> Dataset:
     arrays = _load(path)
-    inputs = _inputs(_pick(arrays, "x", path), path)
+    inputs = _inputs(_pick(arrays, "x", path), path, settings)
     shape = tuple(inputs.tensor.shape[1:])
     y, domain = _pick(arrays, "y", path), _pick(arrays, "domain", path)
     if "daerm" in arrays:  # written by write_arrays, with its names in order
-        about = json.loads(str(arrays["daerm"]))
-        if about["version"] != FORMAT_VERSION:
-            raise DaermError(
-                f"{path} has format version {about['version']}, from a later release. Upgrade domainbed-daerm."
-            )
-        classes, names, preprocessing = (
-            about["classes"],
-            about["domains"],
-            Preprocessing.from_json(about["preprocessing"]),
-        )
+        metadata = json.loads(str(arrays["daerm"]))
+        if metadata["version"] > FORMAT_VERSION:
+            raise DaermError(f"{path} has a format version from a later release. Upgrade domainbed-daerm.")
+        classes, names = metadata["classes"], metadata["domains"]
+        preprocessing = Preprocessing.from_json(metadata["preprocessing"])
     else:
         (classes, y), (names, domain) = _numbered(y, "y", path), _numbered(domain, "domain", path)
-        preprocessing = Preprocessing(shape) if isinstance(inputs, _ByteImages) and shape[0] in (1, 3) else None
+        preprocessing = inputs.preprocessing if shape[0] in (1, 3) else None
     is_train = arrays.get("is_train")
     if is_train is not None and (is_train.ndim != 1 or not np.isin(is_train, (0, 1)).all()):
         raise DaermError(f"{path}: `is_train` must hold one true or false per row.")
@@ -62,20 +52,20 @@ def read_arrays(path: Path) -> Dataset:
     return dataclasses.replace(dataset, steps=1001, checkpoint_freq=100) if len(shape) == 1 else dataset
 
 
-def read_unlabelled(path: Path) -> TensorInputs:
-    return _inputs(_pick(_load(path), "x", path), path)
+def read_unlabelled(path: Path, settings: Settings) -> TensorInputs:
+    return _inputs(_pick(_load(path), "x", path), path, settings)
 
 
 def write_arrays(path: Path, x: np.ndarray, like: Dataset, preprocessing: Preprocessing | None) -> None:
     """Save `x` as the inputs of the rows of `like`, domain after domain."""
     stored = preprocessing and dataclasses.asdict(preprocessing)
-    about = {"version": FORMAT_VERSION, "classes": like.classes, "domains": like.names, "preprocessing": stored}
+    metadata = {"version": FORMAT_VERSION, "classes": like.classes, "domains": like.names, "preprocessing": stored}
     fixed = [domain.is_train for domain in like.domains if domain.is_train is not None]
     arrays: dict = {
         "x": x,
         "y": np.concatenate([domain.labels for domain in like.domains]),
         "domain": np.repeat(np.arange(len(like.domains)), [len(domain) for domain in like.domains]),
-        "daerm": np.array(json.dumps(about)),
+        "daerm": np.array(json.dumps(metadata)),
         **({"is_train": np.concatenate(fixed)} if fixed else {}),
     }
     with replacing(path) as scratch, scratch.open("wb") as file:
@@ -100,7 +90,7 @@ def _pick(arrays: dict[str, np.ndarray], role: str, path: Path) -> np.ndarray:
     raise DaermError(f"{path} has no array `{role}`, only {', '.join(arrays) or 'none'}. Name them x, y and domain.")
 
 
-def _inputs(x: np.ndarray, path: Path) -> TensorInputs:
+def _inputs(x: np.ndarray, path: Path, settings: Settings) -> TensorInputs:
     if x.dtype.kind not in "buif" or x.ndim not in (2, 3, 4) or x.size == 0:
         raise DaermError(f"{path}: `x` must be numbers, as rows of vectors or images; it is {x.dtype} {x.shape}.")
     if x.ndim == 3:
@@ -108,7 +98,7 @@ def _inputs(x: np.ndarray, path: Path) -> TensorInputs:
     elif x.ndim == 4 and x.shape[3] <= 4 < x.shape[1]:
         x = x.transpose(0, 3, 1, 2)
     if x.ndim == 4 and x.dtype == np.uint8:
-        return _ByteImages(torch.from_numpy(np.ascontiguousarray(x)))
+        return TensorInputs(torch.from_numpy(np.ascontiguousarray(x)), Preprocessing.of(x.shape[1:], settings))
     with np.errstate(over="ignore"):
         tensor = torch.from_numpy(np.ascontiguousarray(x, dtype=np.float32))
     if len(bad := (~tensor.isfinite().flatten(1).all(1)).nonzero()):
@@ -123,9 +113,7 @@ def _numbered(column: np.ndarray, role: str, path: Path) -> tuple[list[str], np.
     if column.dtype.kind == "f" and (np.abs(column) < 2**53).all() and (column == np.round(column)).all():
         column = column.astype(np.int64)
     if column.ndim != 1 or column.dtype.kind not in "buiUS":
-        raise DaermError(
-            f"{path}: `{role}` must hold one integer or string per row; it is {column.dtype} {column.shape}."
-        )
+        raise DaermError(f"{path}: `{role}` must hold one integer or string per row, not {column.dtype}{column.shape}.")
     values, inverse = np.unique(column, return_inverse=True)
     texts = [tidy(v.decode(errors="replace") if isinstance(v, bytes) else str(v)) for v in values.tolist()]
     names = ordered(texts)

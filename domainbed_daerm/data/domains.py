@@ -1,19 +1,13 @@
 """A dataset in memory: named domains that share one list of classes."""
 
 import re
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
-from ..method.sampling import Inputs
+from .inputs import Inputs
 from .preprocessing import Preprocessing
-
-
-class Subsettable(Inputs, Protocol):
-    def take(self, rows: np.ndarray) -> "Subsettable": ...
 
 
 @dataclass(frozen=True)
@@ -21,7 +15,7 @@ class Domain:
     """`labels` is (rows,), or (rows, k) padded with -1 for label sets. `is_train` is a split that the data fixes."""
 
     name: str
-    inputs: Subsettable
+    inputs: Inputs
     labels: np.ndarray
     is_train: np.ndarray | None = None
 
@@ -52,13 +46,3 @@ def ordered(names: Iterable[str]) -> list[str]:
     """The distinct names in the order that numbers them: by value if all are integers, else as text."""
     distinct = sorted(set(names))
     return sorted(distinct, key=int) if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in distinct) else distinct
-
-
-def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
-
-
-def some(items: list[str], limit: int = 20) -> str:
-    """An indented list for a message."""
-    lines = items[:limit] + ([f"... and {len(items) - limit} more"] if len(items) > limit else [])
-    return "".join(f"\n  {line}" for line in lines)

@@ -1,23 +1,24 @@
 """Runs a frozen backbone over a dataset once, so that a whole sweep can train on its features."""
 
-import dataclasses
 import hashlib
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..method.errors import DaermError
-from ..method.networks import make_backbone
-from ..method.progress import progress
-from ..method.sampling import digest_of, prefetch
-from ..method.settings import Settings
+from ..core.errors import DaermError
+from ..core.prefetch import prefetch
+from ..core.progress import progress
+from ..networks.choice import make_backbone
+from ..settings.declared import Settings
 from ..storage.tensors import read_tensors, write_tensors
 from .arrays import write_arrays
 from .domains import Dataset, Domain
+from .inputs import digest_of
 from .preprocessing import Preprocessing
 
 _PART_ROWS, _BATCH = 128, 32
@@ -27,7 +28,8 @@ class FrozenBackbone:
     """The backbone that `preprocessing` names, as a function from a batch to its features."""
 
     def __init__(self, preprocessing: Preprocessing, device: torch.device) -> None:
-        settings = Settings(backbone=preprocessing.backbone, backbone_weights=preprocessing.backbone_weights)
+        named = {"backbone": preprocessing.backbone, "backbone_weights": preprocessing.backbone_weights}
+        settings = Settings.read({**named, "normalise_all": preprocessing.normalised})
         self.network, self.device = make_backbone(preprocessing.image, settings).eval(), device
         self.digest = digest_of(self.network.state_dict().values())
         self.network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -40,10 +42,8 @@ class FrozenBackbone:
 def write_features(dataset: Dataset, settings: Settings, output: Path, device: torch.device, workers: int) -> None:
     """Finished parts wait beside `output`, named by their content, so a rerun computes only what is missing."""
     weights = settings.backbone_weights and str(Path(settings.backbone_weights).expanduser().absolute())
-    images = dataset.preprocessing or Preprocessing(dataset.input_shape)
-    preprocessing = dataclasses.replace(
-        images, image=dataset.input_shape, backbone=settings.backbone, backbone_weights=weights
-    )
+    images = dataset.preprocessing or Preprocessing.of(dataset.input_shape, settings)
+    preprocessing = replace(images, image=dataset.input_shape, backbone=settings.backbone, backbone_weights=weights)
     backbone = FrozenBackbone(preprocessing, device)
     folder = output.with_name(output.name + ".parts")
     parts = [

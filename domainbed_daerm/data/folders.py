@@ -4,23 +4,13 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..method.errors import DaermError
-from .domains import note, some
+from ..core.errors import DaermError, listed
+from ..core.progress import note
 from .images import EXTENSIONS
 from .listing import Listing, tidy
 
-_SYSTEM_NAMES = frozenset(
-    {
-        "__macosx",
-        "thumbs.db",
-        "desktop.ini",
-        "$recycle.bin",
-        "system volume information",
-        "@eadir",
-        "lost+found",
-        "icon\r",
-    }
-)
+_SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "lost+found", "icon\r"}
+_SYSTEM_NAMES |= {"$recycle.bin", "system volume information"}
 
 
 def read_domain_tree(root: Path) -> Listing:
@@ -50,7 +40,7 @@ def find_images(root: Path) -> list[str]:
     for path in _walk(str(root), ()):
         (images if os.path.splitext(path)[1].lower() in EXTENSIONS else others).append(path)
     if others:
-        note(f"Ignoring {len(others)} files that are not named like images:{some(others, limit=3)}")
+        note(f"Ignoring {len(others)} files that are not named like images:{listed(others, limit=3)}")
     if not images:
         raise DaermError(f"There are no images under {root}. Check the path.")
     return images

@@ -11,8 +11,8 @@ from typing import IO, Any
 
 import pandas as pd
 
-from ..method.errors import DaermError, choices_hint
-from ..method.progress import progress
+from ..core.errors import DaermError, choices_hint
+from ..core.progress import progress
 from .manifest import LABEL_SEPARATOR
 
 MD5 = "db7419355b1e9827a2cf8f480ee36120"
@@ -73,14 +73,11 @@ def locate_images(frame: pd.DataFrame, images: Path, pattern: str) -> pd.DataFra
     rows = []
     for row in progress(frame[list(_COLUMNS)].itertuples(), "Finding images", total=len(frame)):
         fields = {"row_id": str(row.yfcc_row_id), "country": str(row.country), "country_id": str(row.country_id)}
-        path = os.path.join(
-            images, pattern.format(**fields, **(_identifiers(row.yfcc_metadata) if needs_metadata else {}))
-        )
+        fields |= _identifiers(row.yfcc_metadata) if needs_metadata else {}
+        path = os.path.join(images, pattern.format(**fields))
         # The number comes first so that domains sort, and are indexed, as the paper numbers them.
-        domain, labels = (
-            f"{int(row.country_id):02d} {row.country}",
-            LABEL_SEPARATOR.join(str(int(n)) for n in row.label_ids),
-        )
+        domain = f"{int(row.country_id):02d} {row.country}"
+        labels = LABEL_SEPARATOR.join(str(int(n)) for n in row.label_ids)
         rows.append((path, labels, domain, bool(row.is_train), bool(labels) and os.path.isfile(path)))
     return pd.DataFrame(rows, columns=["path", "labels", "domain", "is_train", "found"])
 
@@ -89,10 +86,8 @@ def _identifiers(metadata: Any) -> dict[str, str]:
     """A row of YFCC100M begins with its line number, the photo's id and the photo's hash."""
     if isinstance(metadata, Mapping):
         named = {re.sub(r"[\W_]", "", str(key).lower()): value for key, value in metadata.items()}
-        values = [
-            next((named[key] for key in keys if key in named), "")
-            for keys in (("photoid", "id"), ("hash", "photohash", "key"))
-        ]
+        spellings = ("photoid", "id"), ("hash", "photohash", "key")
+        values = [next((named[key] for key in keys if key in named), "") for keys in spellings]
     else:
         parts = metadata.split("\t") if isinstance(metadata, str) else metadata
         values = list(parts)[1:3] if hasattr(parts, "__iter__") else []

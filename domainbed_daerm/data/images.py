@@ -8,16 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
-from ..method.errors import DaermError
-from ..method.progress import progress
+from ..core.errors import DaermError
+from ..core.progress import progress
 
 MAX_PIXELS = 80_000_000
 # Includes formats that Pillow may not read, so that such files are reported and not passed over.
-EXTENSIONS = frozenset(
-    f".{extension}"
-    for group in ("jpg jpeg jpe jfif jp2", "png gif bmp webp tif tiff ppm pgm pbm", "heic heif avif jxl dng cr2 nef")
-    for extension in group.split()
-)
+_FORMATS = "jpg jpeg jpe jfif jp2 png gif bmp webp tif tiff ppm pgm pbm heic heif avif jxl dng cr2 nef"
+EXTENSIONS = frozenset(f".{extension}" for extension in _FORMATS.split())
 
 
 class _RefuseTruncated:
@@ -84,8 +81,6 @@ def find_unreadable(paths: Sequence[str]) -> dict[int, str]:
         return {position: text for position, text in enumerate(faults) if text}
 
 
-def usual_side(paths: Sequence[str]) -> int:
-    """The input size that suits these images: 28, 32 or 224, by the median of an even sample."""
-    sample = paths[:: max(len(paths) // 32, 1)]
-    side = np.median([max(open_image(path).size) for path in sample])
-    return 28 if side <= 28 else 32 if side <= 64 else 224
+def usual_side(paths: Sequence[str]) -> float:
+    """The median longer side of an even sample."""
+    return float(np.median([max(open_image(path).size) for path in paths[:: max(len(paths) // 32, 1)]]))

@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ..method.errors import DaermError
-from ..method.settings import Settings, is_small
-from .domains import Dataset, Domain, note, ordered, some
+from ..core.errors import DaermError, listed
+from ..core.progress import note
+from ..networks.choice import is_large, shape_for_files
+from ..settings.declared import Settings
+from .domains import Dataset, Domain, ordered
+from .files import ImageFiles
 from .images import find_unreadable, usual_side
-from .preprocessing import ImageFiles, Preprocessing
+from .preprocessing import Preprocessing
 
 
 @dataclass
@@ -36,10 +39,9 @@ class Listing:
     def dataset(self, settings: Settings, by_name: bool = False) -> Dataset:
         classes = ordered(name for names in set(self.labels) for name in names)
         _note_lookalikes(classes)
-        side = settings.image_size or (224 if settings.backbone else usual_side(self.paths))
-        preprocessing = Preprocessing((3, side, side))
-        augment = settings.data_augmentation and not is_small(preprocessing.image)
-        files = ImageFiles(np.array(self.paths, dtype=object), preprocessing, augment, by_name)
+        preprocessing = Preprocessing.of(shape_for_files(settings, lambda: usual_side(self.paths)), settings)
+        augment = settings.data_augmentation and is_large(preprocessing.image)
+        files = ImageFiles(self.paths, preprocessing, augment, by_name)
         labels, is_train = _numbered(self.labels, classes), np.array(self.is_train) if self.is_train else None
         members = defaultdict(list)
         for row, name in enumerate(self.domains):
@@ -62,11 +64,11 @@ def unreadable(paths: Sequence[str], skip: bool) -> list[str]:
     faults = find_unreadable(paths)
     if faults and not skip:
         raise DaermError(
-            f"{len(faults)} of {len(paths)} images cannot be read:{some(list(faults.values()))}\n"
+            f"{len(faults)} of {len(paths)} images cannot be read:{listed(list(faults.values()))}\n"
             "Repair or remove them, or pass --skip_unreadable."
         )
     if faults:
-        note(f"Skipping {len(faults)} unreadable images:{some(list(faults.values()), limit=len(faults))}")
+        note(f"Skipping {len(faults)} unreadable images:{listed(list(faults.values()), limit=len(faults))}")
     return [paths[position] for position in faults]
 
 

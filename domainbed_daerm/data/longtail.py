@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..method.errors import DaermError
+from ..core.errors import DaermError
 from .domains import ordered
 
 
@@ -45,13 +45,9 @@ class LongTail:
         """(domains, classes) image counts. No two domains have the same head, and the classes take turns."""
         tail = classes - self.head_classes if self.tail_classes is None else self.tail_classes
         if self.head_classes + max(tail, 0) > classes or self.head_images <= self.tail_images:
-            raise DaermError(
-                f"Head and tail must fit in the {classes} classes, and --head_images must exceed --tail_images."
-            )
+            raise DaermError(f"Head and tail must fit in {classes} classes, and --head_images exceed --tail_images.")
         if self.domains > (possible := math.comb(classes, self.head_classes)):
-            raise DaermError(
-                f"{classes} classes make only {possible} different heads. Lower --domains, or change --head_classes."
-            )
+            raise DaermError(f"{classes} classes make only {possible} heads. Lower --domains or change --head_classes.")
         counts, heads = np.zeros((self.domains, classes), dtype=np.int64), set[frozenset[int]]()
         for row in counts:
             used, looseness = counts.sum(0) / self.head_images, 0.5

@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ..method.errors import DaermError
+from ..core.errors import DaermError
 from ..storage.atomic import replacing
 from .listing import Listing, tidy
 from .text import as_cell, from_cell, read_text

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..method.errors import DaermError
-from ..method.settings import Settings
+from ..core.errors import DaermError
+from ..core.progress import note
+from ..settings.declared import Settings
 from ..storage import catalog
 from . import digits
 from .arrays import read_arrays
-from .domains import Dataset, note
+from .domains import Dataset
 from .folders import read_domain_tree
 from .listing import unreadable
 from .manifest import read_manifest
@@ -32,7 +33,7 @@ def is_named(data: str) -> bool:
 def open_dataset(data: str, settings: Settings, check: Check = refuse_unreadable, check_all: bool = True) -> Dataset:
     """A name wins over a path of the same spelling; write ./name for the path."""
     if data == digits.NAME:
-        return digits.rotated_digits(settings.digits_as_images)
+        return digits.rotated_digits(settings)
     entry = catalog.entries().get(data)
     if entry is None:
         return _open_path(Path(data).expanduser(), settings, check, check_all, set())
@@ -50,7 +51,7 @@ def _open_path(path: Path, settings: Settings, check: Check, check_all: bool, sk
         names = ", ".join([digits.NAME, *catalog.entries()])
         raise DaermError(f"There is no file or folder {path}, and no dataset of that name. Known names: {names}.")
     if path.suffix.lower() == ".npz":
-        return read_arrays(path)
+        return read_arrays(path, settings)
     listing = (read_domain_tree(path.absolute()) if path.is_dir() else read_manifest(path)).without(skipped)
     sampled = not check_all and len(listing.paths) > FULL_CHECK_LIMIT
     if sampled:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..method.errors import DaermError, choices_hint
-from ..method.protocol import holdout
+from ..core.errors import DaermError, choices_hint
+from ..core.seeding import seed_of
 from .domains import Dataset, Domain
 from .listing import tidy
 
@@ -32,6 +32,12 @@ class Splits:
         return cls([pair[0] for pair in pairs], [pair[1] for pair in pairs], train, validation, test)
 
 
+def holdout(size: int, fraction: float, trial_seed: int, env: int) -> tuple[np.ndarray, np.ndarray]:
+    """Row numbers of a domain's `in` and `out` splits. A test holds them equal to DomainBed's."""
+    order, cut = np.random.RandomState(seed_of(trial_seed, env)).permutation(size), int(size * fraction)
+    return order[cut:], order[:cut]
+
+
 def _split(domain: Domain, env: int, trained: bool, fraction: float, trial_seed: int) -> tuple[Domain, Domain]:
     if domain.is_train is None:
         inside, outside = holdout(len(domain), fraction, trial_seed, env)
@@ -43,9 +49,7 @@ def _split(domain: Domain, env: int, trained: bool, fraction: float, trial_seed:
             inside, outside = outside, inside
         fix = "Give it rows with is_train true and rows with is_train false."
     if len(inside) == 0 or len(outside) == 0:
-        raise DaermError(
-            f"Domain {domain.name!r} has {len(domain)} inputs, which leaves one of its splits empty. {fix}"
-        )
+        raise DaermError(f"Domain {domain.name!r} has {len(domain)} inputs, leaving one of its splits empty. {fix}")
     return domain.take(inside), domain.take(outside)
 
 
@@ -68,9 +72,7 @@ def _find(item: str | int, names: list[str]) -> Sequence[int]:
             raise DaermError(f"{rest} is one domain's name and another's index. Write name:{rest} or index:{rest}.")
         return [names.index(rest)]
     if not valid:
-        raise DaermError(
-            f"There is no domain {text!r}. {choices_hint(rest, names)} Indices run from 0 to {len(names) - 1}."
-        )
+        raise DaermError(f"There is no domain {text!r}. {choices_hint(rest, names)} Indices end at {len(names) - 1}.")
     return by_index
 
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..method.errors import DaermError
+from ..core.errors import DaermError
 
 if sys.version_info >= (3, 11):
     import tomllib

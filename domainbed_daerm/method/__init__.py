@@ -1,1 +1,1 @@
-"""The algorithms, in plain PyTorch. Imports nothing else of this project."""
+"""The papers: Algorithm 1 is in pretraining.py, and Algorithm 2 in algorithms/daerm.py."""

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .errors import DaermError
+from ..core.devices import at_least_float32
+from ..core.errors import DaermError
 
 KERNEL_RATES = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0)
 _BLOCK_ROWS = 256
@@ -21,6 +22,14 @@ def coral_penalty(features: Sequence[Tensor]) -> Tensor:
     m is a domain's mean and C its unbiased covariance (Sun and Saenko, 2016). `features` holds one
     (rows, width) tensor per domain, of two rows or more. One domain gives 0.
     """
+    return coral(features, nearly_equal=True)
+
+
+def coral(features: Sequence[Tensor], nearly_equal: bool = False) -> Tensor:
+    """`nearly_equal` keeps all digits for domains that are almost copies, at the price of a wait for the device.
+
+    A step's domains are drawn independently, so their covariances differ by about 1/rows at least.
+    """
     features = _checked(features, "CORAL", min_rows=2)
     count, width = len(features), features[0].shape[1]
     if count == 1:
@@ -31,7 +40,7 @@ def coral_penalty(features: Sequence[Tensor]) -> Tensor:
     longest = max(map(len, features))
     scaled = torch.stack([_padded((f - m) * (len(f) - 1) ** -0.5, longest) for f, m in zip(features, means)])
     # Over pairs, Σ‖v_i - v_j‖² = count · Σ‖v_i - v̄‖².
-    scatter = (means - means.mean(0)).square().sum() / width + _covariance_scatter(scaled) / width**2
+    scatter = (means - means.mean(0)).square().sum() / width + _covariance_scatter(scaled, nearly_equal) / width**2
     return scatter * 2 / (count - 1)
 
 
@@ -55,21 +64,21 @@ def _checked(features: Sequence[Tensor], name: str, min_rows: int) -> list[Tenso
         raise DaermError(f"{name} needs one (rows, width) tensor per domain, all equally wide; got {shapes}.")
     if any(s[0] < min_rows for s in shapes):
         raise DaermError(f"{name} needs {min_rows} or more rows per domain; got {shapes}. Raise batch_size.")
-    return [f if f.dtype == torch.float64 else f.float() for f in features]
+    return [at_least_float32(f) for f in features]
 
 
 def _padded(x: Tensor, rows: int) -> Tensor:
     return x if len(x) == rows else torch.nn.functional.pad(x, (0, 0, 0, rows - len(x)))
 
 
-def _covariance_scatter(scaled: Tensor) -> Tensor:
+def _covariance_scatter(scaled: Tensor, nearly_equal: bool) -> Tensor:
     """Σ‖C_i - C̄‖²."""
     count, rows, width = scaled.shape
     if rows < width:
         own = _GramNorm.apply(scaled)
         scatter = own - _GramNorm.apply(scaled.reshape(1, -1, width)) / count
         # When domains nearly agree the subtraction cancels. Allow it to cost two digits.
-        if scatter > own * 0.01:
+        if not nearly_equal or scatter > own * 0.01:
             return scatter
     covariances = scaled.mT @ scaled
     return (covariances - covariances.mean(0)).square().sum()
@@ -99,9 +108,9 @@ class _PairwiseMmd(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, sizes: list[int]) -> Tensor:
         count = len(sizes)
-        repeats = torch.tensor(sizes, device=x.device)
-        domain = torch.repeat_interleave(repeats)
-        share = repeats.to(x.dtype).reciprocal()[domain]
+        # Filled in on the device, since an upload would wait for it.
+        domain = torch.cat([x.new_full((size,), number) for number, size in enumerate(sizes)])
+        share = torch.cat([x.new_full((size,), size) for size in sizes]).reciprocal()
         norms = x.square().sum(1)
         total, gradient, pull = x.new_zeros(()), torch.zeros_like(x), torch.zeros_like(norms)
         for start in range(0, len(x), _BLOCK_ROWS):

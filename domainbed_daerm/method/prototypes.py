@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .errors import DaermError
+from ..core.errors import DaermError
 
 
 @dataclass(frozen=True)

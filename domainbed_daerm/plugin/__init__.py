@@ -1,1 +1,1 @@
-"""The only code that touches DomainBed: start-up hook, registration, data bridge, launchers."""
+"""The only code that imports DomainBed: start-up hook, registration and bridge."""

@@ -1,7 +1,7 @@
-"""The adaptive algorithms as DomainBed runs them: on its backbones, with the bridge's view of the splits."""
+"""Our algorithms as DomainBed runs them: on its backbones, with the bridge's view of the splits."""
 
 import dataclasses
-import sys
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import ModuleType
@@ -9,133 +9,138 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..method import algorithms as method
-from ..method.baselines import Minibatches
-from ..method.errors import DaermError
-from ..method.settings import DECLARED, LOOP, Settings, is_small, names_in
-from ..processes import reuse_freed_memory
-from ..storage.cache import PretrainingCache
+from ..core.devices import device_of
+from ..core.errors import DaermError
+from ..core.processes import reuse_freed_memory
+from ..data.feed import Feed
+from ..data.support import Support
+from ..method.algorithms import registry
+from ..method.algorithms.base import Minibatches
+from ..method.algorithms.erm import ERM
+from ..settings.declared import DECLARED, LOOP, Settings, names_in
+from ..storage.keeper import Keeper
 from . import bridge
 from .bridge import Environment
+from .hparams_registry import fit_defaults_to_network
+from .inputs import inputs_of
+from .networks import record_normalisation
 
 
-class Bridged(method.DAERM):
-    """What each registered class adds to the method's."""
+class Bridged(ERM):
+    """What DomainBed's copy of a class adds to it."""
 
     def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]):
         if bridge.in_stock_script():
             bridge.check_fit()
             reuse_freed_memory()
+            fit_defaults_to_network(type(self), input_shape, hparams)
+        record_normalisation(input_shape, hparams)
         for name in names_in(LOOP):
-            if hparams.get(name, DECLARED[name].default) != DECLARED[name].default:
-                raise DaermError(
-                    f"`{name}` works only in `daerm train`; DomainBed's baselines would ignore it. Remove it."
-                )
+            if {**self.default_hparams(True), **hparams}[name] != DECLARED[name].default:
+                raise DaermError(f"`{name}` works only in `daerm train`; DomainBed's baselines ignore it. Remove it.")
         super().__init__(input_shape, num_classes, num_domains, hparams)
         self._environments: list[Environment] | None = None  # by position among the training domains
-        self._known_codes: dict[Environment, Tensor] = {}
-        self._scored_code: Tensor | None = None
+        self._supports: dict[Environment, Support] = {}
 
     def make_backbone(self, settings: Settings) -> nn.Module:
         from domainbed import networks
 
         ours = {name: getattr(settings, name) for name in ("resnet_dropout", "mlp_width", "mlp_depth", "mlp_dropout")}
-        is_embedding = settings is not self.settings
-        return networks.Featurizer(
-            self.input_shape, {**self.hparams, **ours, **({"vit_dropout": 0.0} if is_embedding else {})}
-        )
+        in_embedding = {} if settings is self.settings else {"vit_dropout": 0.0}
+        hparams = {**self.stated_defaults(True), **self.hparams, **ours, **in_embedding}
+        return networks.Featurizer(self.input_shape, hparams)
 
     def update(self, minibatches: Minibatches, unlabeled: Any = None) -> dict[str, float]:
-        if self._environments is not None:
-            return super().update(minibatches)
-        self._check_count(minibatches)
-        environments = bridge.training_environments(minibatches)
-        if environments is None and bridge.in_stock_script():
-            raise bridge.misfit("its minibatches do not come from InfiniteDataLoaders over split_dataset's `in` splits")
-        self._environments = environments or []
-        if environments and not self.status.pretrained:
-            self._pretrain_on(environments)
-            return {**super().update(minibatches), **self.status.pretraining}
-        return super().update(minibatches)
+        if self._environments is None:
+            self.check_count(minibatches)
+            self._environments = bridge.training_environments(minibatches)
+            if self._environments and not self.status.pretrained:
+                self._prepare_on(self._environments)
+                return {**super().update(minibatches, unlabeled), **self.status.pretraining}
+        return super().update(minibatches, unlabeled)
 
     def predict(self, x: Tensor) -> Tensor:
-        if self._scored_code is not None:
-            return self.logits(x, self._scored_code)
-        if bridge.in_stock_script():
+        if self.scoring is None and bridge.in_stock_script():
             raise bridge.misfit("it evaluates without misc.accuracy on a FastDataLoader, so the domain is unknown")
         return super().predict(x)
 
     @contextmanager
     def daerm_scoring(self, environment: Environment | None) -> Iterator[None]:
-        """Within this block, `predict` uses the prototype of `environment`."""
+        """Within this block, `predict` is adapted to `environment`."""
         if environment is not None and self.status.pretrained:
-            if environment not in self._known_codes:
-                self._known_codes[environment] = self._code_of(environment)
-            self._scored_code = self._known_codes[environment].to(self.encoder.centre)
+            if environment not in self._supports:
+                self._supports[environment] = self._support_of(environment)
+            self.scoring = self.eval().adapt(self._supports[environment])
         try:
             yield
         finally:
-            self._scored_code = None
+            self.scoring = None
 
     def set_extra_state(self, state: Tensor) -> None:
         super().set_extra_state(state)
-        self._environments, self._known_codes = None, {}  # they belonged to the weights just replaced
+        self._environments, self._supports = None, {}  # they belonged to the weights just replaced
 
-    def _code_of(self, environment: Environment) -> Tensor:
-        from .inputs import inputs_of
+    def _support_of(self, environment: Environment) -> Support:
+        known: list[Any] = self._environments or self.status.digests
+        # After a reload, the training domains are known by their content.
+        mark = environment if self._environments or not known else inputs_of(environment.in_split, environment).digest()
+        position = known.index(mark) if mark in known else None
+        source = inputs_of(environment.out_split if position is None else environment.in_split, environment)
+        feed = Feed([source], device_of(self.network), environment.workers)
+        return feed.support(0, self.settings.proto_points, position)
 
-        if self._environments and environment in self._environments:
-            return self.training_code(self._environments.index(environment))
-        if not self._environments and self.status.digests:  # reloaded: know the training domains by their content
-            digest = inputs_of(environment.in_split, environment).digest()
-            if digest in self.status.digests:
-                return self.training_code(self.status.digests.index(digest))
-        return self.held_out_code(inputs_of(environment.out_split, environment), environment.workers)
-
-    def _pretrain_on(self, environments: list[Environment]) -> None:
-        from .inputs import inputs_of
-
-        _check_same_classes(environments)
-        sources = [inputs_of(environment.in_split, environment) for environment in environments]
+    def _prepare_on(self, environments: list[Environment]) -> None:
+        if len({tuple(env.whole.classes) for env in environments if hasattr(env.whole, "classes")}) > 1:
+            raise DaermError(
+                "The training domains have different class folders, and DomainBed numbers classes per domain, so "
+                "labels would be mixed up. Register the folder with `daerm dataset add`, which has one class list."
+            )
+        settings, args, whole = self.settings, bridge.script_args(), environments[0].whole
         if (
-            self.settings.proto_steps
-            and self.settings.proto_lr < 1e-5
-            and _from_scratch(self.input_shape, self.settings)
+            settings.proto_steps
+            and settings.proto_lr < 1e-5
+            and not self.is_pretrained_on(self.input_shape, self.hparams)
         ):
-            print(f"Warning: proto_lr={self.settings.proto_lr} is for pretrained backbones. This one needs about 1e-3.")
-        label = f"{len(sources)} domains, {sum(map(len, sources))} inputs of shape {self.input_shape}{_job_label()}"
-        self.pretrain(sources, environments[0].workers, PretrainingCache(label))
-        whole = environments[0].whole
-        preprocessing = getattr(whole, "preprocessing", None)
-        self.status.about = {
-            "classes": [str(name) for name in getattr(whole, "classes", [])],
-            **({"preprocessing": dataclasses.asdict(preprocessing)} if dataclasses.is_dataclass(preprocessing) else {}),  # type: ignore[arg-type]
-        }
+            print(f"Warning: proto_lr={settings.proto_lr} is for pretrained backbones. This one needs about 1e-3.")
+        sources = [inputs_of(environment.in_split, environment) for environment in environments]
+        label = f"{len(sources)} domains, {sum(map(len, sources))} inputs of shape {self.input_shape}"
+        label += f" ({args.dataset}, trial {args.trial_seed}, test_envs {args.test_envs})" if args else ""
+        self.prepare(Feed(sources, device_of(self.network), environments[0].workers), Keeper(label))
+        self.status.classes = [str(name) for name in getattr(whole, "classes", [])]
+        if dataclasses.is_dataclass(getattr(whole, "preprocessing", None)):
+            self.status.preprocessing = dataclasses.asdict(whole.preprocessing)
         if logged := self.status.pretraining:
             print(f"Pretraining: loss {logged['proto_loss']:.4f}, domain accuracy {logged['proto_acc']:.3f}")
 
 
-def _from_scratch(shape: tuple[int, ...], settings: Settings) -> bool:
-    return is_small(shape) and settings.backbone is None
-
-
-def _job_label() -> str:
-    args = getattr(sys.modules["__main__"], "args", None) if bridge.in_stock_script() else None
-    return f" ({args.dataset}, trial {args.trial_seed}, test_envs {args.test_envs})" if args else ""
-
-
-def _check_same_classes(environments: list[Environment]) -> None:
-    lists = {tuple(environment.whole.classes) for environment in environments if hasattr(environment.whole, "classes")}
-    if len(lists) > 1:
-        raise DaermError(
-            "The training domains have different class folders, and DomainBed numbers classes per domain, so labels "
-            "would be mixed up. Register the folder with `daerm dataset add`, which uses one class list."
-        )
-
-
 def extend(module: ModuleType) -> None:
-    for name, kind in method.ADAPTIVE_ALGORITHMS.items():
-        bases = (Bridged, kind, module.Algorithm)
-        vars(module)[name] = type(name, bases, {"name": name, "__module__": module.__name__, "__doc__": kind.__doc__})
-        if name not in module.ALGORITHMS:
-            module.ALGORITHMS.append(name)
+    original, taken = module.get_algorithm_class, dict(vars(module))
+
+    @functools.cache
+    def bridged(kind: Any) -> Any:
+        if not isinstance(kind, type) or not issubclass(kind, ERM) or issubclass(kind, Bridged):
+            return kind
+        members = {"name": kind.name, "__module__": module.__name__, "__doc__": kind.__doc__}
+        return type(kind.name, (Bridged, kind, module.Algorithm), members)
+
+    def add(kind: Any) -> None:
+        if kind.name != kind.baseline and not _is_another(taken.get(kind.name)):  # DomainBed has its own baselines
+            vars(module)[kind.name] = bridged(kind)
+            module.ALGORITHMS.extend({kind.name} - set(module.ALGORITHMS))
+
+    @functools.wraps(original)
+    def get_algorithm_class(name: str) -> Any:
+        """Also bridges a subclass of ours that was put into the module by hand."""
+        ours = registry.registered().get(name)
+        if ours and ours.name != ours.baseline and _is_another(taken.get(name)):
+            raise DaermError(f"Both DomainBed and {ours.__module__} define {name}. Rename one of them.")
+        return bridged(original(name))
+
+    vars(module)["get_algorithm_class"] = get_algorithm_class
+    registry.listeners.append(add)
+    for kind in registry.registered().values():
+        add(kind)
+
+
+def _is_another(member: Any) -> bool:
+    return member is not None and not (isinstance(member, type) and issubclass(member, ERM))

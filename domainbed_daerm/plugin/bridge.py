@@ -7,6 +7,7 @@ nothing from order or indices: a minibatch belongs to the loader that produced t
 
 import functools
 import inspect
+import json
 import os
 import sys
 import weakref
@@ -19,11 +20,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..method.errors import DaermError
-from ..method.sampling import seeded
-from ..method.settings import checked
-
-WORKERS_VARIABLE = "DAERM_WORKERS"
+from ..core.errors import DaermError
+from ..core.processes import WORKERS_VARIABLE
+from ..core.seeding import seeded
+from ..settings.declared import DECLARED
 
 
 @dataclass(eq=False)
@@ -67,14 +67,26 @@ def in_stock_script() -> bool:
     return script.startswith("train") and folder.endswith(os.path.join("domainbed", "scripts"))
 
 
-def training_environments(minibatches: Sequence[tuple[Tensor, Tensor]]) -> list[Environment] | None:
-    """The environment of each minibatch, or None if they did not come from loaders over `in` splits."""
+def script_args() -> Any:
+    return getattr(sys.modules["__main__"], "args", None) if in_stock_script() else None
+
+
+def given_hparams() -> dict[str, Any]:
+    """The job's --hparams. DomainBed lays them over its registry's values, which are then not told apart."""
+    text = getattr(script_args(), "hparams", None)
+    return json.loads(text) if text and isinstance(text, str) else {}
+
+
+def training_environments(minibatches: Sequence[tuple[Tensor, Tensor]]) -> list[Environment]:
+    """The environment of each minibatch, or none if a caller by hand did not take them from such loaders."""
     unmatched, found = list(_training_loaders.values()), []
     for x, _ in minibatches:
         loader = next((loader for loader in unmatched if _same(loader._daerm_last, x)), None)
         environment = environment_of(loader)
         if loader is None or environment is None or loader._daerm_split is not environment.in_split:
-            return None
+            if in_stock_script():
+                raise misfit("its minibatches do not come from InfiniteDataLoaders over split_dataset's `in` splits")
+            return []
         unmatched.remove(loader)
         found.append(environment)
     return found
@@ -88,16 +100,15 @@ def _same(last: Any, x: Tensor) -> bool:
     return isinstance(last, Tensor) and last.shape == x.shape and torch.equal(last.to(x).nan_to_num(), x.nan_to_num())
 
 
-def observe_splits(misc: ModuleType) -> None:
-    _wrap(misc, "split_dataset", ["dataset", "n"], _split_dataset)
-    _wrap(misc, "accuracy", ["network", "loader", "weights"], _accuracy)
-
-
-def observe_loaders(loaders: ModuleType) -> None:
-    endless = getattr(loaders, "InfiniteDataLoader", None)
+def extend(module: ModuleType) -> None:
+    if module.__name__.endswith("misc"):
+        _wrap(module, "split_dataset", ["dataset", "n"], _split_dataset)
+        _wrap(module, "accuracy", ["network", "loader", "weights"], _accuracy)
+        return
+    endless = getattr(module, "InfiniteDataLoader", None)
     _wrap(endless, "__init__", ["self", "dataset", "weights", "batch_size", "num_workers"], _training_loader)
-    _wrap(endless, "__iter__", ["self"], _remember_batches)
-    _wrap(getattr(loaders, "FastDataLoader", None), "__init__", ["self", "dataset", "num_workers"], _loader)
+    _wrap(endless, "__iter__", ["self"], _note_batches)
+    _wrap(getattr(module, "FastDataLoader", None), "__init__", ["self", "dataset", "num_workers"], _loader)
 
 
 def _wrap(owner: Any, name: str, needed: list[str], wrapper: Callable[..., Any]) -> None:
@@ -119,11 +130,9 @@ def _wrap(owner: Any, name: str, needed: list[str], wrapper: Callable[..., Any])
 
 
 def _split_dataset(call: Callable[[], Any], arguments: dict[str, Any]) -> Any:
-    parts = call()
+    whole, parts = arguments["dataset"], call()
     # A test domain's `in` split is divided again; its parts stay in the same environment.
-    environment = getattr(arguments["dataset"], "_daerm_environment", None) or Environment(
-        arguments["dataset"], *parts[:2]
-    )
+    environment = getattr(whole, "_daerm_environment", None) or Environment(whole, *parts[:2])
     for part in parts:
         if hasattr(part, "__dict__"):
             part._daerm_environment = environment
@@ -156,7 +165,7 @@ def _training_loader(call: Callable[[], Any], arguments: dict[str, Any]) -> None
         environment.trained_on = True
 
 
-def _remember_batches(call: Callable[[], Any], arguments: dict[str, Any]) -> Iterator[Any]:
+def _note_batches(call: Callable[[], Any], arguments: dict[str, Any]) -> Iterator[Any]:
     for batch in call():
         arguments["self"]._daerm_last = batch[0] if isinstance(batch, (list, tuple)) else None
         yield batch
@@ -165,12 +174,15 @@ def _remember_batches(call: Callable[[], Any], arguments: dict[str, Any]) -> Ite
 def _accuracy(call: Callable[[], Any], arguments: dict[str, Any]) -> Any:
     algorithm, loader = arguments["network"], arguments["loader"]
     environment = environment_of(loader)
-    points = checked("eval_train_points", getattr(algorithm, "hparams", {}).get("eval_train_points"))
+    name = "eval_train_points"
+    points = DECLARED[name].checked(name, getattr(algorithm, "hparams", {}).get(name))
     if points and environment and environment.trained_on and loader._daerm_split is environment.in_split:
         # Read from the split: stopping a FastDataLoader early would shift all its later passes.
         sample = torch.utils.data.Subset(environment.in_split, range(min(points, len(environment.in_split))))
         arguments["loader"] = _batches(sample, environment.workers)
     scoring = getattr(algorithm, "daerm_scoring", None)
+    if scoring is None and hasattr(algorithm, "by_hand") and in_stock_script():
+        raise misfit("it does not take its algorithm from algorithms.get_algorithm_class")
     if scoring is None:
         return call()
     with scoring(environment):

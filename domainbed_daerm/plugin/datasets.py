@@ -1,6 +1,7 @@
 """RotatedDigits and added datasets, as DomainBed datasets."""
 
-import warnings
+import functools
+import inspect
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -9,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.errors import DaermError, warn
 from ..data import digits
 from ..data.domains import Dataset, Domain
-from ..data.preprocessing import ImageFiles
+from ..data.files import ImageFiles
+from ..data.preprocessing import Preprocessing
 from ..data.sources import open_dataset
-from ..method.errors import DaermError
 from ..storage import catalog
-from .networks import job_settings
+from .networks import job_settings, record_normalisation
 
 
 class DomainView(torch.utils.data.Dataset):
@@ -46,19 +48,33 @@ def _open(self: Any, root: str | None, test_envs: Sequence[int], hparams: Mappin
     if strays := [env for env in test_envs if not 0 <= env < len(dataset.domains)]:
         raise DaermError(f"{name} has no environment {strays[0]}. --test_envs takes 0 to {len(dataset.domains) - 1}.")
     self.input_shape, self.num_classes = dataset.input_shape, len(dataset.classes)
+    record_normalisation(self.input_shape, hparams, our_data=True)
     self.datasets = [DomainView(domain, dataset, env in test_envs) for env, domain in enumerate(dataset.domains)]
     if not isinstance(dataset.domains[0].inputs, ImageFiles):
         self.N_WORKERS = 0  # two dozen idle processes would take longer to start than the job takes to run
 
 
+def _normalising(original: Any) -> Any:
+    """DomainBed's MNIST datasets hold values from 0 to 1, which a pretrained backbone does not expect."""
+
+    @functools.wraps(original)
+    def initialise(self: Any, root: str, test_envs: Sequence[int], hparams: Mapping[str, Any]) -> None:
+        original(self, root, test_envs, hparams)
+        finish = Preprocessing.of(self.input_shape, job_settings(hparams)).finish
+        for domain in self.datasets:
+            domain.tensors = finish(domain.tensors[0]), *domain.tensors[1:]
+
+    return initialise
+
+
 def extend(module: ModuleType) -> None:
+    for name in {"RotatedMNIST", "ColoredMNIST"} & vars(module).keys():
+        vars(module)[name].__init__ = _normalising(inspect.unwrap(vars(module)[name].__init__))
     angles = [str(angle) for angle in digits.ANGLES]
     built_in = catalog.Entry(digits.NAME, digits.NAME, angles, True, digits.STEPS, digits.CHECKPOINT_FREQ, [])
     for entry in [built_in, *catalog.entries().values()]:
         if entry.name in vars(module) and getattr(vars(module)[entry.name], "__init__", None) is not _open:
-            warnings.warn(
-                f"DomainBed has its own {entry.name}, and uses it. Add yours under another name.", stacklevel=2
-            )
+            warn(f"DomainBed uses its own {entry.name}. Add yours under another name.")
             continue
         members = {"ENVIRONMENTS": entry.domains, "N_STEPS": entry.steps, "CHECKPOINT_FREQ": entry.checkpoint_freq}
         members |= {"__init__": _open, "__module__": module.__name__}

@@ -13,15 +13,8 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-MODULES = (
-    "domainbed.lib.misc",
-    "domainbed.lib.fast_data_loader",
-    "domainbed.networks",
-    "domainbed.algorithms",
-    "domainbed.datasets",
-    "domainbed.hparams_registry",
-    "domainbed.command_launchers",
-)
+_NAMES = "lib.misc lib.fast_data_loader networks algorithms datasets hparams_registry command_launchers"
+MODULES = tuple(f"domainbed.{name}" for name in _NAMES.split())
 
 
 class DaermFinder:

@@ -11,24 +11,25 @@ from torch.utils.data import TensorDataset
 from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
 
-from ..method.progress import progress
-from ..method.sampling import TensorInputs, digest_of, in_batches, seed_cpu, seeded
+from ..core.progress import progress
+from ..core.seeding import seed_cpu, seeded
+from ..data.inputs import BATCH, Inputs, TensorInputs, digest_of
 from ..storage.fingerprints import files_digest
 from .bridge import Environment
 from .datasets import DomainView
 
 
-def inputs_of(split: Any, environment: Environment) -> Any:
+def inputs_of(split: Any, environment: Environment) -> Inputs:
     """The cheapest reader that is sure to give what `split[i][0]` gives."""
     whole = environment.whole
     if hasattr(split, "keys") and hasattr(split, "underlying_dataset") and split.underlying_dataset is whole:
         rows = np.array(split.keys, dtype=np.int64)
         if type(whole) is TensorDataset and whole.tensors[0].is_floating_point():
-            return TensorInputs(whole.tensors[0], rows)
+            return TensorInputs(whole.tensors[0]).take(rows)
         if isinstance(whole, DomainView):
             return whole.domain.inputs.take(rows)
         if type(whole) is ImageFolder and whole.loader is default_loader and _describes_itself(whole.transform):
-            return _FolderInputs(split, [whole.samples[row][0] for row in rows], repr(whole.transform))
+            return _FolderInputs(split, [os.fspath(whole.samples[row][0]) for row in rows], repr(whole.transform))
     return _AnyInputs(split, environment.workers)
 
 
@@ -41,26 +42,23 @@ def _describes_itself(transform: Any) -> bool:
     return type(transform).__module__.startswith("torchvision.") and type(transform).__name__ in plain
 
 
-class _AnyInputs:
+class _AnyInputs(Inputs):
     """Reads item by item. The dataset may augment whether asked to or not, so each item gets a seed."""
 
     def __init__(self, split: Any, workers: int = 0) -> None:
-        self.split, self.workers = split, workers
+        self.split, self.rows, self.workers = split, np.arange(len(split)), workers
 
-    def __len__(self) -> int:
-        return len(self.split)
-
-    def read(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
+    def load(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
         items = []
         with seeded(0):
-            for index, seed in zip(indices.tolist(), (indices if seeds is None else seeds).tolist()):
+            for index, seed in zip(self.rows[indices].tolist(), (indices if seeds is None else seeds).tolist()):
                 seed_cpu(seed)
                 items.append(torch.as_tensor(self.split[index][0]))
         return torch.stack(items)
 
     def digest(self) -> str:
-        batches = in_batches(self, np.arange(len(self)), self.workers)
-        return digest_of(progress(batches, "Hashing inputs", total=-(-len(self) // 64), leave=False))
+        total = -(-len(self) // BATCH)
+        return digest_of(progress(self.batches(self.workers), "Hashing inputs", total=total, leave=False))
 
 
 class _FolderInputs(_AnyInputs):
@@ -71,6 +69,4 @@ class _FolderInputs(_AnyInputs):
         self.paths, self.transform = paths, transform
 
     def digest(self) -> str:
-        return files_digest(
-            [os.fspath(path) for path in self.paths], lambda path: Path(path).read_bytes(), self.transform
-        )
+        return files_digest(self.paths, lambda path: Path(path).read_bytes(), self.transform)

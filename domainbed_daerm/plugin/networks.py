@@ -7,19 +7,23 @@ from typing import Any
 
 from torch import nn
 
-from ..method.networks import make_backbone
-from ..method.settings import ANY_JOB, Settings, names_in, reject_near_misses
+from ..method.algorithms.registry import reject_typos
+from ..networks.backbones import freeze_statistics
+from ..networks.choice import is_large, is_large_colour, make_backbone
+from ..settings.declared import ANY_JOB, DECLARED, Settings, data_settings, names_in
 
 _DOMAINBED_SIZES = ((28, 28), (32, 32), (224, 224))
 
 
 def job_settings(hparams: Mapping[str, Any]) -> Settings:
-    """The settings that concern any algorithm. The rest of `hparams` is that algorithm's own business."""
-    shared = names_in(ANY_JOB)
-    reject_near_misses(hparams, shared)
-    # Checkouts from before `freeze_bn` always froze, as our default does.
-    names = (*shared, "resnet_dropout", "freeze_bn", "data_augmentation")
-    return Settings.read({name: hparams[name] for name in names if name in hparams})
+    reject_typos(hparams, names_in(ANY_JOB))
+    return data_settings(hparams)
+
+
+def record_normalisation(shape: Sequence[int], hparams: Any, our_data: bool = False) -> None:
+    """Where `normalise_all` has an effect, model.pkl must hold it, or `load` would take it for false."""
+    if (hparams.get("backbone") or (our_data and is_large(shape))) and not is_large_colour(shape):
+        hparams.setdefault("normalise_all", True)
 
 
 def extend(module: ModuleType) -> None:
@@ -29,13 +33,17 @@ def extend(module: ModuleType) -> None:
     def featurizer(input_shape: Sequence[int], hparams: Mapping[str, Any], *args: Any, **kwargs: Any) -> nn.Module:
         shape, settings = tuple(input_shape), job_settings(hparams)
         if settings.backbone is not None:
+            record_normalisation(shape, hparams)
             return _as_resnet(make_backbone(shape, settings), module.ResNet, {"freeze_bn": True, **hparams})
+        if drawn := hparams.get("discriminator_only"):
+            hparams = {**hparams, **{k: DECLARED[k].default for k, value in drawn.items() if hparams[k] == value}}
         try:
             return original(input_shape, hparams, *args, **kwargs)
         except NotImplementedError:
-            if shape[1:] in _DOMAINBED_SIZES:
+            if shape[1:] in _DOMAINBED_SIZES or hparams.get("vit"):
                 raise
-            return make_backbone(shape, settings)  # an added dataset of another size
+            # An added dataset of another size.
+            return module.ResNet(shape, hparams) if is_large(shape) else make_backbone(shape, settings)
 
     vars(module)["Featurizer"] = featurizer
 
@@ -48,4 +56,5 @@ def _as_resnet(backbone: nn.Module, resnet: Any, hparams: Mapping[str, Any]) -> 
     stock = resnet.__new__(resnet)
     vars(stock).update(vars(backbone))
     stock.hparams, stock.activation = hparams, nn.Identity()
+    stock.freeze_bn = functools.partial(freeze_statistics, stock.network)  # its own knows only BatchNorm2d
     return stock

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ..method.errors import DaermError
-from ..method.sampling import Inputs, seeded
+from ..core.errors import DaermError
+from ..core.seeding import seeded
+from ..data.inputs import Inputs
 from .checkout import find_checkout
 from .inputs import inputs_of
 from .registration import register

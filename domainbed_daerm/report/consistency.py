@@ -1,17 +1,19 @@
-"""The paper's consistency experiment (its Table 2): accuracy against the number of prototype points."""
+"""The paper's consistency experiment: accuracy against the number of prototype points."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..method.errors import DaermError
-from ..method.progress import progress
-from ..method.prototypes import Prototype
-from ..method.sampling import Inputs, in_batches
+from ..core.devices import device_of
+from ..core.errors import DaermError
+from ..core.progress import progress
+from ..data.feed import Feed
+from ..data.inputs import Inputs
+from ..data.support import Frozen, Support
 from ..model import Model
 
 POINTS = (1, 2, 5, 10, 20, 50, 100, 250, 500, 1000, 2000)
@@ -26,30 +28,37 @@ class HeldOut:
     scored: Iterable[tuple[Tensor, Tensor]]
 
 
+@dataclass
+class Sample(Support):
+    """Some `rows` of a pool, which goes through each network only once."""
+
+    pool: Support
+    rows: np.ndarray
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(torch.cat([*self.pool])[self.rows].split(64))
+
+    def through(self, network: Frozen) -> Iterable[Tensor]:
+        return [torch.cat([*self.pool.through(network)])[self.rows]]
+
+
 @torch.no_grad()
 def consistency(model: Model, domains: list[HeldOut], repeats: int) -> pd.DataFrame:
     """By domain and size: mean `accuracy` in percent over random supports, its `spread`, and the error `radius`."""
-    encoder, network = model.encoder, model.network
-    if encoder is None:
-        raise DaermError(f"{model.algorithm} has no prototypes. Give a run of DAERM, DAMMD, DACORAL or DAERMPlus.")
-    backbone, device, rng, rows = network.featurizer, encoder.centre.device, np.random.default_rng(0), []
-    network.featurizer = nn.Identity()  # each backbone runs once; only the layers after them run per support
-    try:
-        for domain in progress(domains, "Domains"):
-            available = np.arange(min(len(domain.support), POINTS[-1]))
-            with encoder.on_device():
-                embedded = torch.cat([encoder.embed(x) for x in in_batches(domain.support, available, 0)])
-            features, labels = map(torch.cat, zip(*((backbone(x.to(device)), y.to(device)) for x, y in domain.scored)))
-            for size in [*(size for size in POINTS if size < len(embedded)), len(embedded)]:
-                supports = (rng.choice(len(embedded), size, replace=False) for _ in range(repeats))
-                prototypes = [Prototype.of([embedded[support]]) for support in supports]
-                guesses = (network(features, encoder.code(p.mean))[1].argmax(1, keepdim=True) for p in prototypes)
-                scores = [
-                    100 * (guess == labels.view(len(labels), -1)).any(1).double().mean().item() for guess in guesses
-                ]
-                rows.append(
-                    (domain.name, size, np.mean(scores), np.std(scores), np.mean([p.radius() for p in prototypes]))
-                )
-    finally:
-        network.featurizer = backbone
+    device, rng, rows = device_of(model), np.random.default_rng(0), []
+    for domain in progress(domains, "Domains"):
+        pool, count = Feed([domain.support], device).support(0, POINTS[-1]), min(len(domain.support), POINTS[-1])
+        whole = model.trained.adapt(pool)
+        if whole.prototype is None:
+            raise DaermError(f"{model.algorithm} has no prototypes. Give a run of an adaptive algorithm.")
+        # The backbone runs once; only the layers after it run for each support.
+        scored = [(whole.network.featurizer(x.to(device)), y.to(device)) for x, y in domain.scored]
+        features, labels = map(torch.cat, zip(*scored))
+        for size in [*(size for size in POINTS if size < count), count]:
+            samples = (Sample(pool, rng.choice(count, size, replace=False)) for _ in range(repeats))
+            adapted = [model.trained.adapt(sample) for sample in samples]
+            guesses = (p.network.head(features, p.standardised)[1].argmax(1, keepdim=True) for p in adapted)
+            scores = [100 * (guess == labels.view(len(labels), -1)).any(1).double().mean().item() for guess in guesses]
+            radius = np.mean([p.prototype.radius() for p in adapted if p.prototype])
+            rows.append((domain.name, size, np.mean(scores), np.std(scores), radius))
     return pd.DataFrame(rows, columns=["domain", "points", "accuracy", "spread", "radius"])

@@ -28,10 +28,8 @@ def gaps(sweep: Sweep, selected: pd.DataFrame, method: Method, names_of: Callabl
             reason = "Needs the jobs with two test domains. Launch the sweep without --single_test_envs."
             rows.append([dataset, "all", "all", "empty", reason])
             continue
-        names, grid = (
-            names_of(dataset),
-            list(itertools.product(sorted(set(jobs["trial"])), sorted(set(jobs["draw"])))),
-        )
+        names = names_of(dataset)
+        grid = list(itertools.product(sorted(set(jobs["trial"])), sorted(set(jobs["draw"]))))
         for algorithm, env in itertools.product(sorted(set(jobs["algorithm"])), range(len(names))):
             partners = range(len(names)) if method.needs_pairs else [env]
             needed = [(dataset, algorithm, t, tuple(sorted({env, p})), d) for t, d in grid for p in partners]

@@ -21,11 +21,8 @@ def plot_sweep(records: pd.DataFrame, selected: pd.DataFrame, folder: Path) -> l
     paths = []
     for dataset, own in selected.groupby("dataset"):
         names, stem = domain_names(records, dataset), re.sub(r"[^\w-]", "_", dataset)
-        accuracy = {
-            name: group.assign(value=100 * group["test"])
-            for name in algorithm_order(own)
-            for group in [own[own["algorithm"] == name]]
-        }
+        percent = own.assign(value=100 * own["test"])
+        accuracy = {name: percent[percent["algorithm"] == name] for name in algorithm_order(own)}
         paths.append(_bars(accuracy, names, dataset, "accuracy (%)", folder / f"{stem}-accuracy.png"))
         pairs = differences(own).groupby(["algorithm", "baseline"])
         if gains := {f"{name} over {baseline}": group.assign(value=group["gain"]) for (name, baseline), group in pairs}:
@@ -39,13 +36,8 @@ def plot_prototypes(known: np.ndarray, names: Sequence[str], new: np.ndarray, ne
     _, sizes, directions = np.linalg.svd(known - centre, full_matrices=False)
     points = (np.vstack([known, new]) - centre) @ directions[:2].T
     share = sizes**2 / (sizes**2).sum()
-    figure, axes = _figure(
-        "Map of the domains' prototypes",
-        f"first axis ({share[0]:.0%} of the spread)",
-        f"second axis ({share[1]:.0%})",
-        6,
-        5.5,
-    )
+    x, y = f"first axis ({share[0]:.0%} of the spread)", f"second axis ({share[1]:.0%})"
+    figure, axes = _figure("Map of the domains' prototypes", x, y, 6, 5.5)
     axes.scatter(*points[:-1].T, color=_COLOURS[0], label="training domains")
     axes.scatter(*points[-1], color=_COLOURS[1], marker="*", s=220, label="held out, from unlabelled inputs")
     for name, point in zip([*names, new_name], points):
@@ -60,21 +52,10 @@ def plot_consistency(table: pd.DataFrame, path: Path) -> Path:
     domains = table.groupby("domain", sort=False)
     for number, (name, rows) in enumerate(domains):
         colour = _COLOURS[number % len(_COLOURS)]
-        axes.plot(
-            rows["points"],
-            rows["accuracy"],
-            "o-",
-            color=colour,
-            label=f"domain {_literal(name)}" if number < len(_COLOURS) else None,
-        )
-        axes.fill_between(
-            rows["points"],
-            rows["accuracy"] - rows["spread"],
-            rows["accuracy"] + rows["spread"],
-            color=colour,
-            alpha=0.15,
-            lw=0,
-        )
+        points, accuracy, spread = rows["points"], rows["accuracy"], rows["spread"]
+        label = f"domain {_literal(name)}" if number < len(_COLOURS) else None
+        axes.plot(points, accuracy, "o-", color=colour, label=label)
+        axes.fill_between(points, accuracy - spread, accuracy + spread, color=colour, alpha=0.15, lw=0)
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}")
     return _save(figure, axes, path)

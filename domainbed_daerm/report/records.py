@@ -11,7 +11,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..method.errors import DaermError
+from ..core.errors import DaermError
 
 JOB = ["dataset", "algorithm", "trial", "test_envs", "draw"]
 
@@ -40,7 +40,7 @@ def read_sweep(folder: Path) -> Sweep:
             failures[job] = f"{run.name} {_fate(run)}"
         if records and not done:
             warnings.append(
-                f"{run.name} is unfinished. Its records up to step {records[-1]['step']} count, as in collect_results."
+                f"{run.name} is unfinished. As in collect_results, it counts to step {records[-1]['step']}."
             )
     if not rows:
         causes = "".join(f"\n  {text}" for text in [*failures.values(), *warnings][:10])
@@ -97,22 +97,16 @@ def _parse(line: bytes) -> dict[str, Any] | None:
 
 
 def _job_of(args: dict[str, Any]) -> tuple[Any, ...]:
-    return (
-        args["dataset"],
-        args["algorithm"],
-        args["trial_seed"],
-        tuple(sorted(set(args["test_envs"]))),
-        args["hparams_seed"],
-    )
+    test_envs = tuple(sorted(set(args["test_envs"])))
+    return args["dataset"], args["algorithm"], args["trial_seed"], test_envs, args["hparams_seed"]
 
 
 def _job_in_log(run: Path) -> tuple[Any, ...] | None:
     """DomainBed prints a job's arguments before anything can fail."""
     with suppress(OSError, KeyError, ValueError, SyntaxError, TypeError):
         args: dict[str, Any] = dict(re.findall(r"^\t(\w+): (.*)$", (run / "out.txt").read_text(errors="replace"), re.M))
-        return _job_of(
-            args | {name: ast.literal_eval(args[name]) for name in ("trial_seed", "test_envs", "hparams_seed")}
-        )
+        numbers = {name: ast.literal_eval(args[name]) for name in ("trial_seed", "test_envs", "hparams_seed")}
+        return _job_of(args | numbers)
     return None
 
 
@@ -129,14 +123,10 @@ def _note_mixed_runs(sweep: Sweep) -> None:
     runs = sweep.records.drop_duplicates("run")
     for _, same in runs.groupby(JOB):
         if len(same) > 1:
-            sweep.warnings.append(
-                f"{' and '.join(same['run'])} are the same job, and are pooled. Move all but one away."
-            )
+            sweep.warnings.append(f"{' and '.join(same['run'])} are the same job, and are pooled. Keep just one.")
     for (dataset, algorithm), group in runs.groupby(["dataset", "algorithm"]):
         if len({env_count(record) for record in runs[runs["dataset"] == dataset]["record"]}) > 1:
-            raise DaermError(
-                f"The runs on {dataset} differ in their number of domains. Report on them in separate folders."
-            )
+            raise DaermError(f"The runs on {dataset} differ in their number of domains. Report on them separately.")
         for name in ("steps", "hparams", "holdout_fraction", "task"):
             if len({repr(record["args"].get(name)) for record in group["record"]}) > 1:
                 sweep.warnings.append(f"The runs of {algorithm} on {dataset} differ in --{name}, and are pooled.")

@@ -9,10 +9,8 @@ from ..data.text import as_cell
 from .tables import Score, Table
 
 _LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {"[": "{[}", "]": "{]}", "*": "{*}"}
-_LATEX |= {
-    c: f"\\text{name}{{}}"
-    for c, name in zip("\\~^<>|", ("backslash", "asciitilde", "asciicircum", "less", "greater", "bar"))
-}
+_SPELT_OUT = ("backslash", "asciitilde", "asciicircum", "less", "greater", "bar")
+_LATEX |= {c: f"\\text{name}{{}}" for c, name in zip("\\~^<>|", _SPELT_OUT)}
 
 
 def render(tables: list[Table], form: str) -> str:
@@ -48,19 +46,8 @@ def _latex(table: Table) -> str:
 
     header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in [table.header, *table.rows])
     begin = rf"\begin{{tabular}}{{l{'c' * (len(table.header) - 1)}}}"
-    return "\n".join(
-        [
-            f"% {_plain(table.title)}",
-            begin,
-            r"\toprule",
-            header,
-            r"\midrule",
-            *rows,
-            r"\bottomrule",
-            r"\end{tabular}",
-            "",
-        ]
-    )
+    body = [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+    return "\n".join([f"% {_plain(table.title)}", begin, *body, r"\end{tabular}", ""])
 
 
 def _csv(tables: list[Table]) -> str:

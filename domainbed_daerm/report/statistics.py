@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from ..method.settings import BASELINE_OF
+from ..method.algorithms.registry import registered
 
 
 def mean_and_error(accuracies: Iterable[float]) -> tuple[float, float]:
@@ -16,14 +16,16 @@ def mean_and_error(accuracies: Iterable[float]) -> tuple[float, float]:
     return float(100 * values.mean()), float(100 * (values / np.sqrt(len(values))).std())
 
 
+def baselines_by_name() -> dict[str, str]:
+    return {name: kind.baseline for name, kind in registered().items() if name != kind.baseline}
+
+
 def differences(selected: pd.DataFrame) -> pd.DataFrame:
     """Each adaptive algorithm's `gain` over its `baseline`, wherever both have a result for a trial and domain."""
-    adaptive = selected.assign(baseline=selected["algorithm"].map(BASELINE_OF).astype(object)).dropna(
-        subset=["baseline"]
-    )
+    adaptive = selected.assign(baseline=selected["algorithm"].map(baselines_by_name()).astype(object))
     baselines = selected.rename(columns={"algorithm": "baseline", "test": "baseline_test"}).astype({"baseline": object})
     keys = ["dataset", "baseline", "trial", "env"]
-    paired = adaptive.merge(baselines[[*keys, "baseline_test"]], on=keys)
+    paired = adaptive.dropna(subset=["baseline"]).merge(baselines[[*keys, "baseline_test"]], on=keys)
     return paired.assign(gain=100 * (paired["test"] - paired["baseline_test"]))
 
 

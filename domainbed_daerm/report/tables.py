@@ -6,12 +6,11 @@ from typing import Any
 
 import pandas as pd
 
-from ..method.settings import ALGORITHM_NAMES
 from ..storage import catalog
 from .gaps import gaps
 from .records import Sweep, env_count
 from .selection import METHODS, select
-from .statistics import Gain, differences, mean_and_error
+from .statistics import Gain, baselines_by_name, differences, mean_and_error
 
 _DOMAIN_NAMES = {
     "RotatedDigits": " ".join(str(angle) for angle in range(0, 360, 30)),
@@ -50,8 +49,8 @@ def domain_names(records: pd.DataFrame, dataset: str) -> list[str]:
 
 
 def algorithm_order(records: pd.DataFrame) -> list[str]:
-    present = set(records["algorithm"])
-    return sorted(present, key=lambda name: (name.startswith("DA") and name in ALGORITHM_NAMES, name != "ERM", name))
+    ours = baselines_by_name()
+    return sorted(set(records["algorithm"]), key=lambda name: (name in ours, name != "ERM", name))
 
 
 def build(sweep: Sweep, methods: list[str]) -> list[Table]:

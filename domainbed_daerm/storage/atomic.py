@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..method.errors import DaermError
+from ..core.errors import DaermError
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -22,9 +22,7 @@ def replacing(path: Path) -> Iterator[Path]:
             os.fsync(file.fileno())
         scratch.replace(path)
     except OSError as error:
-        raise DaermError(
-            f"Cannot write {path}: {error.strerror or error}. Free some space, or choose another place."
-        ) from error
+        raise DaermError(f"Cannot write {path}: {error.strerror or error}. Free space, or write elsewhere.") from error
     finally:
         with suppress(OSError):
             scratch.unlink()

@@ -1,17 +1,16 @@
-"""The pretraining cache. It only ever saves time: when anything about it fails, the job computes for itself."""
+"""The pretraining cache. It only ever saves time: when anything metadata it fails, the job computes for itself."""
 
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from ..method.errors import DaermError
+from ..core.errors import DaermError
+from ..core.progress import note
 from .home import cache_folder, cache_is_on
 from .tensors import read_tensors, write_tensors
 
@@ -19,36 +18,28 @@ HEARTBEAT_SECONDS = 5.0
 PATIENCE_SECONDS = 120.0  # longer than NFS keeps a file's attributes cached
 
 
-@dataclass(frozen=True)
-class PretrainingCache:
-    """Pass one to `DAERM.pretrain`. `label` says in `daerm cache list` what an entry is for."""
-
-    label: str
-
-    def __call__(self, key: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
-        if not cache_is_on():
-            return compute()
-        path = cache_folder() / f"{key[:32]}.safetensors"
-        found = _read(path, key)
-        if found is not None:
+def cached(key: str, label: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+    if not cache_is_on():
+        return compute()
+    path = cache_folder() / f"{key[:32]}.safetensors"
+    if found := _read(path, key):
+        return found
+    with _turn_to_write(path):
+        if found := _read(path, key):
             return found
-        with _turn_to_write(path):
-            found = _read(path, key)
-            if found is not None:
-                return found
-            tensors = compute()
-            try:
-                write_tensors(path, "pretraining", tensors, {"key": key, "label": self.label})
-            except DaermError as error:
-                _say(f"Going on without caching the pretraining. {error}")
-            return tensors
+        tensors = compute()
+        try:
+            write_tensors(path, "pretraining", tensors, {"key": key, "label": label})
+        except DaermError as error:
+            note(f"Going on without caching the pretraining. {error}")
+        return tensors
 
 
 def _read(path: Path, key: str) -> dict[str, Tensor] | None:
     with suppress(DaermError):
-        tensors, about = read_tensors(path, "pretraining")
-        if about["key"] == key:
-            _say(f"Using the cached pretraining {path.stem}.")
+        tensors, metadata = read_tensors(path, "pretraining")
+        if metadata["key"] == key:
+            note(f"Using the cached pretraining {path.stem}.")
             return tensors
     return None
 
@@ -76,11 +67,11 @@ def _acquire(lock: FileLock, beat: Path) -> bool:
             return True
         if not announced:
             announced = True
-            _say("Waiting for another job that is running the same pretraining.")
+            note("Waiting for another job that is running the same pretraining.")
         with suppress(FileNotFoundError):
             if (stamp := beat.stat().st_mtime_ns) != seen:
                 seen, deadline = stamp, time.monotonic() + PATIENCE_SECONDS
-    _say("The other job shows no sign of life. Pretraining here.")
+    note("The other job shows no sign of life. Pretraining here.")
     return False
 
 
@@ -102,7 +93,3 @@ def _heartbeat(beat: Path) -> Iterator[None]:
         thread.join()
         with suppress(OSError):
             beat.unlink()
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)

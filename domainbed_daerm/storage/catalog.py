@@ -3,10 +3,9 @@
 import dataclasses
 import json
 import re
-import warnings
 from pathlib import Path
 
-from ..method.errors import DaermError
+from ..core.errors import DaermError, warn
 from .atomic import write_text
 from .home import home
 
@@ -64,7 +63,5 @@ def entries() -> dict[str, Entry]:
             found[path.stem] = Entry(**{**stored, "name": path.stem})
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             # One bad entry must not stop every DomainBed job on this machine.
-            warnings.warn(
-                f"Ignoring {path} ({error}). Add the dataset again, or upgrade domainbed-daerm.", stacklevel=2
-            )
+            warn(f"Ignoring {path} ({error}). Add it again, or upgrade domainbed-daerm.")
     return found

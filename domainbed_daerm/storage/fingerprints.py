@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from ..method.errors import DaermError
-from ..method.progress import progress
+from ..core.errors import DaermError
+from ..core.progress import progress
 from .atomic import write_text
 from .home import cache_folder, cache_is_on
 

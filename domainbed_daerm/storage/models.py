@@ -1,17 +1,16 @@
 """Model files: our own safetensors, and DomainBed's model.pkl."""
 
-import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from ..method.algorithms import ALGORITHMS, DAERM
-from ..method.baselines import ERM, read_status
-from ..method.errors import DaermError
-from ..method.settings import DECLARED, LOOP, Settings, is_small, names_in
-from ..method.unpickling import read_torch_file
+from ..core.errors import DaermError
+from ..core.unpickling import read_torch_file
+from ..networks.choice import is_large, is_normalised
+from ..settings.declared import BEFORE_DECLARED, data_settings
+from .status import Status
 from .tensors import prefixed, read_tensors, under, write_tensors
 
 MODEL_NAME = "model.safetensors"
@@ -19,28 +18,26 @@ MODEL_NAME = "model.safetensors"
 
 @dataclass(frozen=True)
 class StoredModel:
-    """`network` is the classifier's state. `encoder` is empty for the baselines."""
+    """`domains` are the training domains. `tensors` are the part of the algorithm's state that predicts."""
 
     algorithm: str
     input_shape: tuple[int, ...]
     classes: list[str]
+    domains: list[str]
     preprocessing: dict[str, Any] | None
-    settings: Settings
-    network: dict[str, Tensor]
-    encoder: dict[str, Tensor]
+    settings: dict[str, Any]
+    tensors: dict[str, Tensor]
 
 
-def write_model(path: Path, algorithm: ERM, about: dict[str, Any]) -> None:
-    """`about` holds `classes` and `preprocessing`, and whatever else describes the run."""
-    tensors = prefixed("network.", algorithm.predictor.state_dict())
-    if isinstance(algorithm, DAERM):
-        tensors |= prefixed("encoder.", _for_prediction(algorithm.encoder.state_dict()))
-    known = {
-        "algorithm": algorithm.name,
-        "input_shape": algorithm.input_shape,
-        "settings": dataclasses.asdict(algorithm.settings),
-    }
-    write_tensors(path, "model", tensors, {**about, **known})
+def predicting_part(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """An algorithm's state without what only training needs, and with any averaged weights as its network's."""
+    kept = {k: v for k, v in state.items() if not k.startswith(("average.", "encoder.points", "_extra_state"))}
+    return kept | prefixed("network.", under("average.", state))
+
+
+def write_model(path: Path, model: StoredModel, **notes: Any) -> None:
+    metadata = {field.name: getattr(model, field.name) for field in fields(model)}
+    write_tensors(path, "model", metadata.pop("tensors"), metadata | notes)
 
 
 def read_model(path: Path) -> StoredModel:
@@ -52,70 +49,45 @@ def read_model(path: Path) -> StoredModel:
         path = found[0]
     if not path.is_file():
         raise DaermError(f"There is no model {path}. Give a model file, or the folder of a finished run.")
-    if path.suffix.lower() in (".pkl", ".pt", ".pth"):
-        return _from_domainbed(path)
-    tensors, about = read_tensors(path, "model")
-    return StoredModel(
-        about["algorithm"],
-        tuple(about["input_shape"]),
-        about["classes"],
-        about["preprocessing"],
-        Settings.read(about["settings"]),
-        under("network.", tensors),
-        under("encoder.", tensors),
-    )
-
-
-def _for_prediction(encoder: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in encoder.items() if name != "points"}  # only training redraws
-
-
-def _from_domainbed(path: Path) -> StoredModel:
-    saved = read_torch_file(path)
+    if path.suffix.lower() not in (".pkl", ".pt", ".pth"):
+        tensors, metadata = read_tensors(path, "model")
+        metadata |= {"input_shape": tuple(metadata["input_shape"]), "tensors": tensors}
+        metadata["settings"] = {"centred_scale": None} | BEFORE_DECLARED | metadata["settings"]
+        return StoredModel(**{field.name: metadata[field.name] for field in fields(StoredModel)})
     try:
-        name, state = saved["args"]["algorithm"], saved["model_dict"]
-        shape, classes = tuple(saved["model_input_shape"]), int(saved["model_num_classes"])
-        if name not in ALGORITHMS:
-            raise DaermError(f"{path} holds a {name} model. Only these open here: {', '.join(ALGORITHMS)}.")
-        hparams = dict(saved["model_hparams"])
-        if "network.centring.mean" not in state:
-            hparams["centred_scale"] = None  # the hparams may not say, and then the default would
-        settings = _pickled_settings(hparams, name, shape)
-        about: dict[str, Any] = {}
-        if issubclass(ALGORITHMS[name], DAERM):
-            status = read_status(state["_extra_state"])
-            if not status.pretrained:
-                raise DaermError(f"{path} was saved before pretraining ended. Train it for more steps.")
-            about, network = status.about, under("average." if settings.weight_average else "network.", state)
-        else:
-            network = {key: tensor for key, tensor in state.items() if key.startswith(("featurizer.", "classifier."))}
-        names = about.get("classes") or [str(number) for number in range(classes)]
-        preprocessing = about.get("preprocessing") or _usual_preprocessing(shape, saved["args"]["dataset"])
-        return StoredModel(
-            name, shape, names, preprocessing, settings, network, _for_prediction(under("encoder.", state))
-        )
+        return _from_domainbed(read_torch_file(path), path)
     except DaermError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
-        raise DaermError(
-            f"{path} is not a model.pkl from DomainBed's train script ({error!r}). Give one that is."
-        ) from error
+        raise DaermError(f"{path} is not a model.pkl of DomainBed's train script ({error!r}). Give one.") from error
 
 
-def _pickled_settings(hparams: dict[str, Any], algorithm: str, shape: tuple[int, ...]) -> Settings:
-    ours = {name: value for name, value in hparams.items() if name in DECLARED and name not in names_in(LOOP)}
-    small = is_small(shape) and not hparams.get("backbone")
-    if not is_small(shape) and not hparams.get("backbone"):
+def _from_domainbed(saved: dict[str, Any], path: Path) -> StoredModel:
+    state, shape = saved["model_dict"], tuple(saved["model_input_shape"])
+    hparams = BEFORE_DECLARED | saved["model_hparams"]
+    if "network.centring.mean" not in state:
+        hparams["centred_scale"] = None  # the hparams may not say, and then the default would
+    if is_large(shape) and not hparams.get("backbone"):
         if hparams.get("vit"):
-            raise DaermError(
-                "This model's backbone comes from torch.hub, which needs the network. Reload it in DomainBed."
-            )
+            raise DaermError("This model's backbone needs torch.hub, and so the network. Reload it in DomainBed.")
         # timm's ResNets have the layers and names of torchvision's.
-        ours["backbone"] = "resnet18" if hparams.get("resnet18") and not hparams.get("resnet50_augmix") else "resnet50"
-    return Settings.read(ours, algorithm, small)
+        small = hparams.get("resnet18") and not hparams.get("resnet50_augmix")
+        hparams["backbone"] = "resnet18" if small else "resnet50"
+    if "_extra_state" in state:
+        status, tensors = Status.from_tensor(state["_extra_state"]), predicting_part(state)
+        if not status.pretrained:
+            raise DaermError(f"{path} was saved before pretraining ended. Train it for more steps.")
+    else:  # one of DomainBed's own classes
+        status = Status(seed=0)
+        tensors = {f"network.{key}": v for key, v in state.items() if key.startswith(("featurizer.", "classifier."))}
+    classes, domains = ([str(n) for n in range(saved[f"model_num_{what}"])] for what in ("classes", "domains"))
+    preprocessing = status.preprocessing or _usual_preprocessing(shape, saved["args"]["dataset"], hparams)
+    name = str(saved["args"]["algorithm"])
+    return StoredModel(name, shape, status.classes or classes, domains, preprocessing, hparams, tensors)
 
 
-def _usual_preprocessing(shape: tuple[int, ...], dataset: str) -> dict[str, Any] | None:
+def _usual_preprocessing(shape: tuple[int, ...], dataset: str, hparams: dict[str, Any]) -> dict[str, Any] | None:
     if dataset == "RotatedDigits" and len(shape) == 1:
         return {"image": (1, 28, 28), "pooled": True}
-    return {"image": shape} if len(shape) == 3 and shape[0] in (1, 3) else None
+    is_image = len(shape) == 3 and shape[0] in (1, 3)
+    return {"image": shape, "normalised": is_normalised(shape, data_settings(hparams))} if is_image else None

@@ -9,16 +9,16 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ..method.errors import DaermError
+from ..core.errors import DaermError
 from .atomic import write_bytes
 
-VERSIONS = {"model": 1, "pretraining": 1, "checkpoint": 1, "features": 1}
+VERSIONS = {"model": 2, "pretraining": 1, "checkpoint": 2, "features": 1}
 
 
-def write_tensors(path: Path, kind: str, tensors: dict[str, Tensor], about: dict[str, Any]) -> None:
+def write_tensors(path: Path, kind: str, tensors: dict[str, Tensor], metadata: dict[str, Any]) -> None:
     # Copies, because safetensors takes neither shared memory nor the channels-last layout.
     plain = {name: t.detach().cpu().clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
-    text = json.dumps(about, sort_keys=True)
+    text = json.dumps(metadata, sort_keys=True)
     header = {"kind": f"daerm {kind}", "version": str(VERSIONS[kind]), "about": text, "sha256": _checksum(plain, text)}
     write_bytes(path, safetensors.torch.save(plain, header))
 
@@ -33,10 +33,8 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
         raise DaermError(f"Cannot read {path} ({error}). Restore it from a copy, or make it again.") from error
     if header.get("kind") != f"daerm {kind}":
         raise DaermError(f"{path} is not a {kind} file of domainbed-daerm. Give one that it wrote.")
-    if header.get("version") != str(VERSIONS[kind]):
-        raise DaermError(
-            f"{path} has format version {header.get('version')}, from a later release. Upgrade domainbed-daerm."
-        )
+    if header.get("version") not in [str(n + 1) for n in range(VERSIONS[kind])]:
+        raise DaermError(f"{path} has a format version from a later release. Upgrade domainbed-daerm.")
     if header.get("sha256") != _checksum(tensors, header.get("about", "")):
         raise DaermError(f"{path} is damaged: its checksum does not match. Restore it from a copy, or make it again.")
     return tensors, json.loads(header["about"])

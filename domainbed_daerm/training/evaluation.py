@@ -1,20 +1,15 @@
-"""Top-1 and top-5 accuracy of every split, each domain with its own prototype."""
+"""Top-1 and top-5 accuracy of every split, each with the algorithm adapted to its domain."""
 
-import functools
+import dataclasses
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.domains import Domain
+from ..data.feed import Feed
+from ..data.inputs import in_batches
 from ..data.splits import Splits
-from ..method.algorithms import DAERM
-from ..method.baselines import ERM
-from ..method.progress import progress
-from ..method.sampling import prefetch
-from .distributed import Team
-
-_BATCH = 64
+from ..method.algorithms.erm import ERM
 
 
 def hits(logits: Tensor, labels: Tensor) -> Tensor:
@@ -26,36 +21,33 @@ def hits(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 class Evaluator:
-    def __init__(self, algorithm: ERM, splits: Splits, team: Team, workers: int) -> None:
-        self.algorithm, self.splits, self.team, self.workers = algorithm, splits, team, workers
-        envs, limit = range(len(splits.ins)), algorithm.settings.eval_train_points
-        self.codes = [self._code(env) for env in envs]
-        ins = [d.take(np.arange(len(d))[:limit]) if env in splits.train else d for env, d in enumerate(splits.ins)]
-        self.parts = ins + splits.outs
+    def __init__(self, algorithm: ERM, splits: Splits, feed: Feed) -> None:
+        self.algorithm, self.splits = algorithm, splits
+        envs, settings = range(len(splits.ins)), algorithm.settings
+        sources = [(splits.ins if env in splits.train else splits.outs)[env].inputs for env in envs]
+        unlabelled = dataclasses.replace(feed, sources=sources)
+        positions = {env: position for position, env in enumerate(splits.train)}
+        self.supports = [unlabelled.support(env, settings.proto_points, positions.get(env)) for env in envs]
+        limit = settings.eval_train_points
+        parts = [d.take(np.arange(len(d))[:limit]) if env in splits.train else d for env, d in enumerate(splits.ins)]
+        parts += splits.outs
+        self.feed = dataclasses.replace(feed, sources=[d.inputs for d in parts], labels=[d.labels for d in parts])
         self.names = [f"env{env}_{split}" for split in ("in", "out") for env in envs]
-
-    def _code(self, env: int) -> Tensor | None:
-        if not isinstance(self.algorithm, DAERM):
-            return None
-        if env in self.splits.train:
-            return self.algorithm.training_code(self.splits.train.index(env))
-        return self.algorithm.held_out_code(self.splits.outs[env].inputs, self.workers)
 
     @torch.no_grad()
     def __call__(self) -> dict[str, float]:
-        batches = [(number, start) for number, part in enumerate(self.parts) for start in range(0, len(part), _BATCH)]
-        mine = batches[self.team.rank :: self.team.size]
-        counts = torch.zeros(len(self.parts), 2, dtype=torch.long)
-        self.algorithm.eval()
-        loaded = prefetch(functools.partial(_read, self.parts), mine, self.workers)
-        for number, x, labels in progress(loaded, "Evaluating", total=len(mine), show=self.team.rank == 0, leave=False):
-            logits = self.algorithm.logits(x.to(self.team.device), self.codes[number % len(self.codes)])
-            counts[number] += hits(logits.cpu(), labels)
+        feed, sizes = self.feed, np.array([len(source) for source in self.feed.sources])
+        batches = [(part, indices) for part, size in enumerate(sizes) for indices in in_batches(np.arange(size))]
+        mine = batches[feed.ranks.rank :: feed.ranks.size]
+        counts = torch.zeros(len(sizes), 2, dtype=torch.long, device=feed.device)
+        predictors = [self.algorithm.eval().adapt(support) for support in self.supports]
+        for batch, (part, _) in zip(feed.progress(feed.scan(mine), "Evaluating", total=len(mine), leave=False), mine):
+            counts[part] += hits(predictors[part % len(predictors)](batch["x"]), batch["labels"])
         self.algorithm.train()
-        return self._scores(self.team.total(counts).numpy())
+        return self._scores(feed.ranks.total(counts).cpu().numpy(), sizes)
 
-    def _scores(self, counts: np.ndarray) -> dict[str, float]:
-        sizes, splits = np.array([len(part) for part in self.parts]), self.splits
+    def _scores(self, counts: np.ndarray, sizes: np.ndarray) -> dict[str, float]:
+        splits = self.splits
         # Without validation domains, DomainBed's training-domain validation: the training domains' `out` splits.
         groups = {"val": splits.validation or [len(splits.ins) + env for env in splits.train], "test": splits.test}
         scores: dict[str, float] = {}
@@ -67,9 +59,3 @@ class Evaluator:
                     scores[f"{group}_{metric}"] = float(shares[members].mean())
                     scores[f"{group}_pooled_{metric}"] = float(counts[members, column].sum() / sizes[members].sum())
         return scores
-
-
-def _read(parts: list[Domain], batch: tuple[int, int]) -> tuple[int, Tensor, Tensor]:
-    number, start = batch
-    rows = np.arange(start, min(start + _BATCH, len(parts[number])))
-    return number, parts[number].inputs.read(rows), torch.from_numpy(parts[number].labels[rows])

@@ -7,9 +7,9 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 
 import torch
 
-from ..method.progress import progress, silence_progress
-from ..processes import end_with_parent, reuse_freed_memory, usable_cores
-from .job import Job
+from ..core.processes import end_with_parent, reuse_freed_memory, usable_cores
+from ..core.progress import progress, silence_progress
+from ..settings.job import Job
 from .loop import train
 
 _MOST_PROCESSES = 8  # each holds its own torch
@@ -21,9 +21,8 @@ def train_all(jobs: list[Job]) -> None:
     count = min(usable_cores(), len(jobs), _MOST_PROCESSES)
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _begin, (os.getpid(),))
     try:
-        for finished in progress(
-            as_completed([pool.submit(train, job, True) for job in jobs]), "Runs", total=len(jobs)
-        ):
+        futures = [pool.submit(train, job, True) for job in jobs]
+        for finished in progress(as_completed(futures), "Runs", total=len(jobs)):
             finished.result()
     finally:
         pool.shutdown(cancel_futures=True)

@@ -1,6 +1,5 @@
 """From a job to its data, splits and settings. Bad input is caught here, before anything is written."""
 
-import dataclasses
 import hashlib
 import json
 import math
@@ -10,19 +9,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..core.errors import DaermError
+from ..core.processes import usable_cores
+from ..core.ranks import Ranks
+from ..core.seeding import seed_of
 from ..data.domains import Dataset
+from ..data.files import ImageFiles
 from ..data.listing import unreadable
-from ..data.preprocessing import ImageFiles
 from ..data.sources import is_named, open_dataset
 from ..data.splits import Splits, find_domains
-from ..method.errors import DaermError
-from ..method.protocol import random_draw
-from ..method.settings import Settings, is_small
-from ..processes import usable_cores
-from .distributed import Team
-from .job import Job
-
-DEFAULT_BACKBONE = "resnet18.a1_in1k"
+from ..method.algorithms.erm import ERM
+from ..method.algorithms.registry import all_settings, find_algorithm
+from ..networks.choice import DEFAULT_BACKBONE
+from ..settings.declared import Settings, data_settings
+from ..settings.job import Job
+from ..settings.validation import validated
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class Prepared:
     job: Job
     dataset: Dataset
     splits: Splits
-    settings: Settings
+    kind: type[ERM]
+    hparams: dict[str, Any]
     steps: int
     checkpoint_freq: int
     steps_per_epoch: float
@@ -62,32 +64,35 @@ class Prepared:
         """Tells a resumed run whether the data is still the same."""
         digest = hashlib.sha256(json.dumps([self.dataset.names, self.dataset.classes]).encode())
         for split in self.splits.ins + self.splits.outs:
-            inputs = split.inputs
-            named = dataclasses.replace(inputs, by_name=True) if isinstance(inputs, ImageFiles) else inputs
-            digest.update(named.digest().encode() + split.labels.tobytes())
+            content = split.inputs.digest(True) if isinstance(split.inputs, ImageFiles) else split.inputs.digest()
+            digest.update(content.encode() + split.labels.tobytes())
         return digest.hexdigest()
 
 
-def prepare(job: Job, team: Team) -> Prepared:
+def prepare(job: Job, ranks: Ranks, began_with: dict[str, Any]) -> Prepared:
+    kind = find_algorithm(job.algorithm)
+    kind.refuse_own("update", "predict")
+    if stray := job.hparams.keys() & {"resnet18", "resnet50_augmix", "vit", "dinov2"}:
+        raise DaermError(f"The setting {min(stray)!r} is DomainBed's. Here, name a timm model in `backbone`.")
+    given = validated(job.hparams, all_settings() | kind.declared(), "setting") | began_with
     dataset = open_dataset(
         job.data,
-        Settings.read(job.hparams),
-        check=lambda paths: team.on_first(lambda: unreadable(paths, job.skip_unreadable)),
+        data_settings(kind.stated_defaults(True) | given),
+        check=lambda paths: ranks.on_first(lambda: unreadable(paths, job.skip_unreadable)),
         check_all=job.check_all_images or job.skip_unreadable,
     )
     if len(dataset.classes) < 2:
         raise DaermError(f"{job.data} has only the class {dataset.classes[0]!r}. Check its labels, or its layout.")
     validation, test = _held_out(job, dataset.names)
     splits = Splits.of(dataset, validation, test, job.holdout_fraction, job.trial_seed)
-    backbone = job.hparams.get("backbone") or (None if is_small(dataset.input_shape) else DEFAULT_BACKBONE)
-    drawn = random_draw(job.hparams_seed, job.trial_seed, small=backbone is None)
-    settings = Settings.read({**drawn, **job.hparams, "backbone": backbone}, job.algorithm, small=backbone is None)
-
+    pretrained = kind.is_pretrained_on(dataset.input_shape, given)
+    drawn = kind.drawn_hparams(pretrained, seed_of(job.hparams_seed, job.trial_seed)) if job.hparams_seed else {}
+    hparams = kind.default_hparams(pretrained) | drawn | given
+    hparams["backbone"] = hparams["backbone"] or (DEFAULT_BACKBONE if pretrained else None)
+    settings = Settings.read(hparams)
     rows_per_step = settings.batch_size * min(settings.domains_per_step or len(splits.train), len(splits.train))
-    if rows_per_step < team.size:
-        raise DaermError(
-            f"A step has {rows_per_step} inputs for {team.size} processes. Raise batch_size, or use fewer."
-        )
+    if rows_per_step < ranks.size:
+        raise DaermError(f"A step has {rows_per_step} inputs for {ranks.size} processes. Raise batch_size.")
     if job.epochs is None:  # DomainBed counts epochs of the smallest domain
         steps, per_epoch = job.steps or dataset.steps, min(map(len, splits.ins)) / settings.batch_size
         frequency = dataset.checkpoint_freq
@@ -95,7 +100,7 @@ def prepare(job: Job, team: Team) -> Prepared:
         per_epoch = sum(len(splits.ins[env]) for env in splits.train) / rows_per_step
         steps, frequency = math.ceil(job.epochs * per_epoch), math.ceil(per_epoch)
     workers = default_workers(dataset) if job.workers is None else job.workers
-    return Prepared(job, dataset, splits, settings, steps, job.checkpoint_freq or frequency, per_epoch, workers)
+    return Prepared(job, dataset, splits, kind, hparams, steps, job.checkpoint_freq or frequency, per_epoch, workers)
 
 
 def default_workers(dataset: Dataset) -> int:

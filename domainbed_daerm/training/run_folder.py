@@ -14,7 +14,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from ..method.errors import DaermError
+from ..core.errors import DaermError
+from ..settings.declared import BEFORE_DECLARED
 from ..storage.atomic import PARTIAL_SUFFIX, replacing, write_text
 from ..storage.models import MODEL_NAME
 from ..storage.tensors import read_tensors, write_tensors
@@ -37,9 +38,7 @@ class RunFolder:
         if (self.path / "done").exists():
             raise DaermError(f"{self.path} holds a finished run. Choose another --output_dir, or pass --overwrite.")
         if not self._identity.exists() and any((self.path / name).exists() for name in _RESULTS):
-            raise DaermError(
-                f"{self.path} holds another program's results. Choose another --output_dir, or pass --overwrite."
-            )
+            raise DaermError(f"{self.path} holds another program's results. Change --output_dir, or pass --overwrite.")
 
     def claim(self, identity: dict[str, Any], overwrite: bool) -> None:
         try:
@@ -73,11 +72,18 @@ class RunFolder:
         except DaermError as error:
             raise DaermError(f"{error} To start the run again, pass --overwrite.") from error
 
+    def began_with(self) -> dict[str, Any]:
+        """The settings of the unfinished run, if any. It goes on with those, whatever the defaults are by now."""
+        metadata = self.load()[1]
+        records = metadata.get("log", {}).get("records")  # checkpoints of version 1 have settings only in these
+        settings = metadata.get("settings") or ({"centred_scale": None} | records[0]["hparams"] if records else {})
+        return metadata and BEFORE_DECLARED | settings
+
     def is_save_due(self) -> bool:
         return time.monotonic() - self._saved_at >= self.save_every
 
-    def save(self, tensors: dict[str, Tensor], about: dict[str, Any]) -> None:
-        write_tensors(self._checkpoint, "checkpoint", tensors, about)
+    def save(self, tensors: dict[str, Tensor], metadata: dict[str, Any]) -> None:
+        write_tensors(self._checkpoint, "checkpoint", tensors, metadata)
         self._saved_at = time.monotonic()
 
     def candidate(self, step: int) -> Path:
@@ -85,9 +91,8 @@ class RunFolder:
         return self.unfinished / f"step{step}.safetensors"
 
     def publish(self, records: list[dict[str, Any]], best_step: int) -> None:
-        write_text(
-            self.path / "results.jsonl", "".join(json.dumps(record, sort_keys=True) + "\n" for record in records)
-        )
+        lines = [json.dumps(record, sort_keys=True) + "\n" for record in records]
+        write_text(self.path / "results.jsonl", "".join(lines))
         for path in self.unfinished.glob("step*.safetensors"):
             if path != self.candidate(best_step):
                 path.unlink()

@@ -14,7 +14,7 @@ from domainbed_daerm import DaermError
 from domainbed_daerm.data import sources
 from domainbed_daerm.data.images import open_image
 from domainbed_daerm.data.sources import open_dataset
-from domainbed_daerm.method.settings import Settings
+from domainbed_daerm.settings.declared import Settings
 
 QUICK = {"proto_steps": 2, "proto_batch_size": 2, "batch_size": 2}
 

@@ -5,27 +5,43 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import TINY, assert_same_tensors, flipping_domains
+from helpers import ALGORITHMS, DEVICE, TINY, assert_same_tensors, flipping_domains, prepared
 
 from domainbed_daerm import DAERM, DaermError, DAERMPlus, coral_penalty, mmd_penalty
-from domainbed_daerm.method.algorithms import ADAPTIVE_ALGORITHMS
-from domainbed_daerm.method.baselines import label_loss
-from domainbed_daerm.method.planning import Plan
-from domainbed_daerm.method.sampling import TensorInputs
+from domainbed_daerm.data.support import Support
+from domainbed_daerm.method.steps import draw_step, label_loss
 
 BATCHES = [domain.tensors for domain in flipping_domains([0, 1, 0], size=24)]
-SOURCES = [TensorInputs(x) for x, _ in BATCHES]
+SOURCES = [x for x, _ in BATCHES]
 
 
 def pretrained(kind=DAERM, domains=3, **hparams):
-    algorithm = kind((8,), 2, domains, TINY | hparams)
-    algorithm.pretrain(SOURCES[:domains])
-    return algorithm
+    return prepared(kind((8,), 2, domains, TINY | hparams), SOURCES[:domains])
+
+
+def known(algorithm, position):
+    """The predictor for a training domain."""
+    support = Support([])
+    support.position = position
+    return algorithm.adapt(support)
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_every_algorithm_learns_on_the_device_and_folds(name):
+    domains = [[t.to(DEVICE) for t in d.tensors] for d in flipping_domains([0, 0, 0, 0])]
+    algorithm = ALGORITHMS[name]((8,), 2, 3, TINY | {"mmd_gamma": 0.01})
+    prepared(algorithm, [x.cpu() for x, _ in domains[:3]], DEVICE)
+    for _ in range(30):
+        algorithm.update(domains[:3])
+    x, y = domains[3]
+    predictor = algorithm.eval().adapt(Support(x.split(64)))
+    assert (predictor(x).argmax(1) == y).float().mean() > 0.9
+    torch.testing.assert_close(predictor.folded()(x), predictor(x), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name, penalty", [("DAERM", None), ("DAMMD", mmd_penalty), ("DACORAL", coral_penalty)])
 def test_a_step_is_the_papers(name, penalty):
-    algorithm = pretrained(ADAPTIVE_ALGORITHMS[name], mmd_gamma=0.7, optimizer="sgd", weight_decay=0.1, proto_scale=1)
+    algorithm = pretrained(ALGORITHMS[name], mmd_gamma=0.7, optimizer="sgd", weight_decay=0.1, proto_scale=1)
     net = copy.deepcopy(algorithm.network)
     means = torch.stack([algorithm.encoder.embedding(x).mean(0) for x, _ in BATCHES]).detach()
     codes = (means - means.mean(0)) / (means - means.mean(0)).square().mean().sqrt()
@@ -44,12 +60,12 @@ def test_a_step_is_the_papers(name, penalty):
 
 
 def test_pretraining_learns_to_tell_domains_apart():
-    sources = [TensorInputs(torch.randn(100, 8) + 4 * torch.eye(8)[i]) for i in range(3)]
+    sources = [torch.randn(100, 8) + 4 * torch.eye(8)[i] for i in range(3)]
     algorithm = DAERM((8,), 2, 3, TINY | {"proto_steps": 150, "proto_mixup": False})
-    algorithm.pretrain(sources)
+    prepared(algorithm, sources)
     fresh = torch.randn(100, 8) + 4 * torch.eye(8)[2]
     assert (
-        torch.cdist(algorithm.encoder.embed(fresh), algorithm.encoder.prototypes).argmin(1) == 2
+        torch.cdist(algorithm.encoder.embedding(fresh), algorithm.encoder.prototypes).argmin(1) == 2
     ).float().mean() > 0.9
     assert algorithm.status.pretraining["proto_acc"] > 0.9
 
@@ -59,7 +75,7 @@ def test_pretraining_ignores_the_job_and_leaves_its_random_state():
     torch.manual_seed(5)
     second = DAERM((8,), 2, 3, TINY | {"lr": 0.5, "batch_size": 3, "mlp_dropout": 0.5})
     before = torch.get_rng_state(), random.getstate(), np.random.get_state()[1].copy()
-    second.pretrain(SOURCES)
+    prepared(second, SOURCES)
     assert_same_tensors(first.encoder.state_dict(), second.encoder.state_dict())
     assert torch.equal(before[0], torch.get_rng_state()) and before[1] == random.getstate()
     assert (before[2] == np.random.get_state()[1]).all()
@@ -68,18 +84,18 @@ def test_pretraining_ignores_the_job_and_leaves_its_random_state():
 def test_the_embedding_stays_frozen_with_its_batch_norm():
     batches = [(torch.rand(4, 3, 32, 32) + i, torch.arange(4) % 2) for i in range(2)]
     algorithm = DAERM((3, 32, 32), 2, 2, {"proto_steps": 1, "proto_batch_size": 4})
-    algorithm.pretrain([TensorInputs(x) for x, _ in batches])
+    prepared(algorithm, [x for x, _ in batches])
     before = copy.deepcopy(algorithm.encoder.state_dict())
     algorithm.train()
     algorithm.update(batches)
-    algorithm.held_out_code(TensorInputs(torch.rand(4, 3, 32, 32)))
+    algorithm.adapt(Support([torch.rand(4, 3, 32, 32)]))
     assert_same_tensors(before, algorithm.encoder.state_dict())
 
 
 def test_one_domain_ignores_the_prototype():
     algorithm = pretrained(domains=1)
     algorithm.update(BATCHES[:1])
-    assert not algorithm.held_out_code(SOURCES[1]).any()
+    assert not algorithm.adapt(Support(SOURCES[1:2])).standardised.any()
 
 
 def test_by_hand_the_first_updates_pretrain_with_one_warning():
@@ -99,13 +115,13 @@ def test_a_plus_step_blends_inputs_labels_and_codes_alike():
     algorithm = pretrained(DAERMPlus, virtual_domains=1, proto_redraw=0, proto_steps=0, centred_scale=None)
     for layer in (algorithm.network.gain, algorithm.network.shift):
         torch.nn.init.normal_(layer.weight, std=0.02)
-    plan, expected = Plan.draw(np.arange(3), np.full(3, 24), algorithm.settings, algorithm.status.seed, 0), 0
-    for own, (other, w) in enumerate(zip(plan.partners, plan.weights)):
+    plan, expected = draw_step(np.arange(3), np.full(3, 24), algorithm.settings, algorithm.status.seed, 0), 0
+    for own, (other, w) in enumerate(zip(plan.right, plan.weights)):
         assert other != own
         x = w * BATCHES[own][0] + (1 - w) * BATCHES[other][0]
-        logits = algorithm.network.folded(w * algorithm.training_code(own) + (1 - w) * algorithm.training_code(other))(
-            x
-        )
+        logits = algorithm.network.folded(
+            w * known(algorithm, own).standardised + (1 - w) * known(algorithm, other).standardised
+        )(x)
         expected += (
             w * F.cross_entropy(logits, BATCHES[own][1]) + (1 - w) * F.cross_entropy(logits, BATCHES[other][1])
         ).item() / 3
@@ -117,7 +133,7 @@ def test_a_centred_step_follows_the_formula_and_prediction_uses_its_mean():
     algorithm = pretrained(DAERMPlus, centred_scale=2, **plain)
     torch.nn.init.normal_(algorithm.network.gain.weight, std=0.02)
     x, y = (torch.cat(column) for column in zip(*BATCHES))
-    codes = torch.stack([algorithm.training_code(position) for position in range(3)]).repeat_interleave(24, 0)
+    codes = torch.stack([known(algorithm, position).standardised for position in range(3)]).repeat_interleave(24, 0)
 
     def formula(net, mean):
         units = net.bottleneck(2 * (net.featurizer(x) - mean))
@@ -133,7 +149,7 @@ def test_a_centred_step_follows_the_formula_and_prediction_uses_its_mean():
 
     # Left in training mode on purpose: a test batch must neither supply the mean nor move it.
     first = formula(algorithm.network, expected["centring.mean"])[:1]
-    torch.testing.assert_close(algorithm.logits(x[:1], codes[0]), first)
+    torch.testing.assert_close(known(algorithm, 0)(x[:1]), first)
     torch.testing.assert_close(algorithm.network.folded(codes[0])(x[:1]), first)
     torch.testing.assert_close(algorithm.network.centring.mean, expected["centring.mean"])
 
@@ -153,19 +169,19 @@ def test_plus_learns_with_a_young_convolutional_network():
     x[y == 0, :, 4, 3:6] += 0.5
     x[y == 1, :, 3:6, 4] += 0.5
     algorithm = DAERMPlus((1, 8, 8), 2, 3, {})
-    algorithm.pretrain([TensorInputs(part) for part in x.split(64)])
+    prepared(algorithm, x.split(64))
     for _ in range(10):  # without centring it is still at chance then
         rows = torch.randint(64, (3, 8)) + 64 * torch.arange(3)[:, None]
         algorithm.update([(x[some], y[some]) for some in rows])
-    assert (algorithm.logits(x[:64], algorithm.training_code(0)).argmax(1) == y[:64]).float().mean() > 0.9
+    assert (known(algorithm, 0)(x[:64]).argmax(1) == y[:64]).float().mean() > 0.9
 
 
 def test_redrawn_codes_average_to_the_prototypes():
     algorithm = pretrained(DAERMPlus)
     every_point = np.tile((np.arange(24) + 0.5) / 24, (2, 1))
-    redrawn = algorithm.encoder.training_codes(np.array([2, 0]), every_point)
+    redrawn = algorithm.encoder.for_step(torch.tensor([2, 0]), torch.tensor(every_point))
     torch.testing.assert_close(
-        redrawn, torch.stack([algorithm.training_code(2), algorithm.training_code(0)]), atol=1e-4, rtol=0
+        redrawn, torch.stack([known(algorithm, 2).standardised, known(algorithm, 0).standardised]), atol=1e-4, rtol=0
     )
 
 
@@ -176,7 +192,7 @@ def test_the_average_weights_step_t_by_a_cubic():
         history.append(algorithm.network.classifier.weight.detach().clone())
     shares = [(t + 1) * (t + 2) * (t + 3) for t in range(6)]
     torch.testing.assert_close(
-        algorithm.predictor.classifier.weight, sum(s * w for s, w in zip(shares, history)) / sum(shares)
+        algorithm.average.classifier.weight, sum(s * w for s, w in zip(shares, history)) / sum(shares)
     )
 
 
@@ -202,3 +218,20 @@ def test_a_bad_loss_stops_before_it_touches_the_weights():
     assert_same_tensors(before, algorithm.state_dict())
     with pytest.raises(DaermError, match="got 2 minibatches"):
         algorithm.update(BATCHES[:2])
+
+
+def test_torch_compile_trains_through_the_compiler_to_the_same_weights(monkeypatch):
+    graphs, compile_ = [], torch.compile
+
+    def backend(graph, inputs):  # traces as the default one does, and needs no C++ compiler
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    monkeypatch.setattr(torch, "compile", lambda module: compile_(module, backend=backend))
+    plain = pretrained(DAERMPlus)
+    compiled = DAERMPlus((8,), 2, 3, TINY | {"torch_compile": True})
+    compiled.load_state_dict(plain.state_dict())
+    for _ in range(3):
+        assert compiled.update(BATCHES) == pytest.approx(plain.update(BATCHES), rel=1e-4)
+    assert len(graphs) == 1
+    assert_same_tensors(compiled.state_dict(), plain.state_dict(), atol=1e-4, rtol=1e-4)

@@ -7,9 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from domainbed_daerm import DaermError
+from domainbed_daerm.data.feed import Feed
+from domainbed_daerm.data.inputs import TensorInputs
 from domainbed_daerm.method.pretraining import draw_episode, prototypical_loss
 from domainbed_daerm.method.prototypes import Prototype
-from domainbed_daerm.method.settings import Settings
+from domainbed_daerm.settings.declared import Settings
 
 
 @given(st.lists(st.integers(0, 9), min_size=1).filter(lambda sizes: sum(sizes) > 1), st.sampled_from([0, 1e6]))
@@ -49,10 +51,10 @@ def test_prototypical_loss_by_hand():
 
 @given(st.integers(2, 9), st.integers(0, 999))
 def test_an_episode_has_real_domains_then_blends_of_two(domains, step):
-    rows, blend = draw_episode([10] * domains, 6, Settings(), 0, step)
-    real = min(domains, 4)
-    assert len(set(zip(rows.domains, rows.indices))) == 6 * real
-    mixed = blend(torch.eye(domains)[rows.domains]).view(real + real // 2, 6, domains)
+    plan, real = draw_episode([10] * domains, 6, Settings(), 0, step), min(domains, 4)
+    assert len(set(zip(plan.domains.repeat(6), plan.indices))) == 6 * real
+    feed = Feed([TensorInputs(row.repeat(10, 1)) for row in torch.eye(domains)], torch.device("cpu"))
+    mixed = next(feed.steps(lambda _: plan, [0])).x.view(real + real // 2, 6, domains)
     assert (mixed == mixed[:, :1]).all() and (mixed[:real].amax(2) == 1).all()
     top_two = mixed[real:, 0].topk(2).values
     assert ((top_two >= 0.2) & (top_two <= 0.8)).all() and torch.allclose(top_two.sum(1), torch.ones(1))

@@ -4,17 +4,18 @@ import copy
 
 import pytest
 import torch
-from helpers import TINY, assert_same_tensors, flipping_domains, image_tree, records_of
+from helpers import ADAPTIVE, TINY, assert_same_tensors, flipping_domains, image_tree, records_of
 from torch.utils.data import TensorDataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from domainbed_daerm import DaermError, load
-from domainbed_daerm.method.unpickling import read_torch_file
+from domainbed_daerm.core.unpickling import read_torch_file
+from domainbed_daerm.method.predictor import Predictor
 from domainbed_daerm.plugin import bridge
 from domainbed_daerm.storage.home import cache_folder
 
-NAMES = ["DAERM", "DAMMD", "DACORAL", "DAERMPlus"]
+NAMES = ADAPTIVE
 
 
 def state_of(folder):
@@ -52,19 +53,17 @@ def test_nothing_of_a_test_domain_reaches_training(stock_train, monkeypatch, nam
 
 
 def test_prototypes_come_from_the_right_splits(stock_train, domainbed, monkeypatch):
-    domains, codes = flipping_domains([0, 1, 0]), []
-    logits = domainbed.algorithms.DAERM.logits
-    monkeypatch.setattr(
-        domainbed.algorithms.DAERM, "logits", lambda self, x, code: codes.append(code) or logits(self, x, code)
-    )
-    model = load(stock_train(domains, hparams=TINY, test_envs=[1], steps=1, trial_seed=2))
-    used = torch.stack(codes).unique_consecutive(dim=0)
+    domains, given = flipping_domains([0, 1, 0]), []
+    call = Predictor.__call__
+    monkeypatch.setattr(Predictor, "__call__", lambda self, x: given.append(self.standardised.cpu()) or call(self, x))
+    encoder = load(stock_train(domains, hparams=TINY, test_envs=[1], steps=1, trial_seed=2)).trained.encoder
+    used = torch.stack(given).unique_consecutive(dim=0)
     misc = domainbed.lib.misc
     for env, domain in enumerate(domains):
         out_split, in_split = misc.split_dataset(domain, 40, misc.seed_hash(2, env))
         x = domain.tensors[0][(out_split if env == 1 else in_split).keys]
-        for code in (used[env], used[3 + env]):
-            torch.testing.assert_close(code, model.encoder.code(model.encoder.embed(x).mean(0)), atol=1e-3, rtol=0)
+        for prototype in (used[env], used[3 + env]):
+            torch.testing.assert_close(prototype, encoder.standardise(encoder.embedding(x).mean(0)), atol=1e-3, rtol=0)
 
 
 def test_a_hit_a_miss_and_no_cache_give_the_same_records(stock_train, monkeypatch):
@@ -87,11 +86,10 @@ def test_what_shares_a_pretraining_and_what_does_not(stock_train):
         return len(list(cache_folder().glob("*.safetensors")))
 
     domains = flipping_domains([0, 1, 0])
-    assert [entries_after(domains, name, hparams_seed=draw, seed=draw) for draw, name in enumerate(NAMES[:3])] == [
-        1,
-        1,
-        1,
-    ]
+    assert [
+        entries_after(domains, name, hparams_seed=draw, seed=draw)
+        for draw, name in enumerate(["DAERM", "DAMMD", "DACORAL"])
+    ] == [1, 1, 1]
     assert entries_after(domains, trial_seed=1) == 2
     assert entries_after(domains, test_envs=[1]) == 3
     assert entries_after(domains, hparams=TINY | {"proto_lr": 0.002}) == 4
@@ -180,7 +178,7 @@ def test_a_checkout_that_does_not_fit_stops_only_our_jobs(stock_train, domainbed
     misc = domainbed.lib.misc
     if changed == "signature":
         monkeypatch.setattr(bridge, "_misfits", [])
-        bridge.observe_splits(type("misc", (), {"split_dataset": lambda data, fraction: None}))
+        bridge.extend(type("misc", (), {"split_dataset": lambda data, fraction: None}))
     else:  # as in a fork that splits or scores in its own way
         monkeypatch.setattr(misc, changed, getattr(misc, changed).__wrapped__)
     stock_train(flipping_domains([0, 1, 0]), "ERM", TINY)
@@ -198,7 +196,7 @@ def test_backbone_applies_to_every_algorithm_without_a_download(stock_train, tmp
     hparams = {"backbone": "resnet10t", "backbone_weights": str(tmp_path / "w.pth"), "freeze_bn": True, "batch_size": 2}
     run = stock_train(domains, name, hparams | {"proto_steps": 1, "proto_batch_size": 2}, steps=1)
     (tmp_path / "w.pth").unlink()
-    trained = load(run).network.featurizer.network.state_dict()
+    trained = load(run).trained.network.featurizer.network.state_dict()
     assert_same_tensors({k: v for k, v in weights.items() if not k.startswith("fc")}, trained, atol=1e-4, rtol=0)
 
 

@@ -7,11 +7,11 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, flipping_domains, image_tree, records_of, save_npz
+from helpers import ADAPTIVE, ALGORITHMS, TINY, flipping_domains, image_tree, records_of, save_npz
 
 from domainbed_daerm import register
-from domainbed_daerm.method import protocol
-from domainbed_daerm.method.settings import BASELINE_OF
+from domainbed_daerm.core.seeding import seed_of
+from domainbed_daerm.data.splits import holdout
 
 
 def python(*arguments, cwd=None, **environment):
@@ -66,12 +66,14 @@ def test_registering_twice_changes_nothing(domainbed):
     assert before == (domainbed.algorithms.ALGORITHMS, domainbed.datasets.DATASETS, domainbed.lib.misc.accuracy)
 
 
-@pytest.mark.parametrize("name", BASELINE_OF)
+@pytest.mark.parametrize("name", ADAPTIVE)
 @pytest.mark.parametrize("dataset, like", [("PACS",) * 2, ("DomainNet",) * 2, ("RotatedDigits", "RotatedMNIST")])
 def test_draws_equal_the_baselines(domainbed, name, dataset, like):
     registry = domainbed.hparams_registry
     for seed in range(5):
-        stock = {key: draw for key, (_, draw) in registry._hparams.__wrapped__(BASELINE_OF[name], like, seed).items()}
+        stock = {
+            key: draw for key, (_, draw) in registry._hparams.__wrapped__(ALGORITHMS[name].baseline, like, seed).items()
+        }
         ours = json.loads(json.dumps(registry.random_hparams(name, dataset, seed)))
         assert stock.items() <= ours.items()
         assert ours["proto_lr"] == (1e-3 if dataset == "RotatedDigits" else 1e-6)
@@ -82,9 +84,10 @@ def test_our_protocol_equals_domainbeds(domainbed, small, dataset):
     misc = domainbed.lib.misc
     for trial, number in np.ndindex(3, 4):
         stock = domainbed.hparams_registry.random_hparams("MMD", dataset, misc.seed_hash(number + 1, trial))
-        assert protocol.random_draw(number + 1, trial, small).items() <= stock.items()
+        drawn = ALGORITHMS["MMD"].drawn_hparams(not small, seed_of(number + 1, trial))
+        assert len(drawn) == 5 and drawn.items() <= stock.items()
         out_split, in_split = misc.split_dataset(range(417), int(417 * 0.2), misc.seed_hash(trial, number))
-        assert [rows.tolist() for rows in protocol.holdout(417, 0.2, trial, number)] == [in_split.keys, out_split.keys]
+        assert [rows.tolist() for rows in holdout(417, 0.2, trial, number)] == [in_split.keys, out_split.keys]
 
 
 @pytest.mark.parametrize(
@@ -108,9 +111,10 @@ def test_an_added_image_dataset_has_one_class_list(domainbed, daerm, stock_train
     monkeypatch.setattr(domainbed.datasets, "DATASETS", [])
     importlib.import_module("domainbed_daerm.plugin.datasets").extend(domainbed.datasets)
     assert {label for _, label in domainbed.datasets.Sites(None, [0], {})[1]} == {1}
-    run = stock_train("Sites", hparams={"proto_steps": 1, "proto_batch_size": 2, "batch_size": 2})
+    run = stock_train("Sites", hparams={"proto_steps": 0, "proto_scale": 0, "batch_size": 4}, steps=30)
     daerm("predict", run, tmp_path / "data/a", "--output", tmp_path / "out.csv")
-    assert {line.split(",")[1] for line in (tmp_path / "out.csv").read_text().splitlines()[1:]} <= {"dark", "light"}
+    labels = [line.split(",")[1] for line in (tmp_path / "out.csv").read_text().splitlines()[1:]]
+    assert labels == ["dark"] * 5 + ["light"] * 5
 
 
 def test_the_stock_sweep_fills_the_tables_with_either_launcher(domainbed, daerm, tmp_path):

@@ -10,7 +10,7 @@ import torch
 from helpers import wait_for
 
 from domainbed_daerm.storage import cache, fingerprints
-from domainbed_daerm.storage.cache import PretrainingCache
+from domainbed_daerm.storage.cache import cached
 from domainbed_daerm.storage.home import cache_folder
 
 KEY = "ab" * 32
@@ -24,7 +24,7 @@ def fetch(log, seconds=0.0):
         time.sleep(seconds)
         return {"w": torch.arange(300.0)}
 
-    assert PretrainingCache("a label")(KEY, compute)["w"].tolist() == list(range(300))
+    assert cached(KEY, "a label", compute)["w"].tolist() == list(range(300))
     return len(log.read_text())
 
 

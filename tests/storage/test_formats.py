@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from domainbed_daerm import DaermError, load
 from domainbed_daerm.data.arrays import read_arrays
+from domainbed_daerm.settings.declared import BEFORE_DECLARED, Settings
 from domainbed_daerm.storage import catalog, tensors
 from domainbed_daerm.storage.home import home
 
@@ -41,12 +42,12 @@ def test_a_stored_dataset_entry_and_unfinished_run_still_work(daerm, tmp_path, m
     records = records_of(tmp_path / "unfinished")
     assert [record["step"] for record in records] == [0, 10, 20]
     # It began with other defaults than today's, and keeps them.
-    assert records[-1]["hparams"] == {"centred_scale": None, **records[0]["hparams"]}
+    assert records[-1]["hparams"] == {"centred_scale": None, **BEFORE_DECLARED, **records[0]["hparams"]}
     assert records[-1]["hparams"]["proto_redraw"] == 16
 
 
 def test_stored_features_keep_their_names_order_and_backbone():
-    dataset = read_arrays(V1 / "features.npz")
+    dataset = read_arrays(V1 / "features.npz", Settings())
     assert (dataset.names, dataset.classes) == (["z", "a"], ["dog", "cat"])
     assert dataset.preprocessing.backbone == "resnet18.a1_in1k"
     assert [domain.labels.tolist() for domain in dataset.domains] == [[1, 0], [1]]
@@ -55,7 +56,7 @@ def test_stored_features_keep_their_names_order_and_backbone():
 
 def test_a_later_format_asks_for_an_upgrade(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setitem(tensors.VERSIONS, "model", 2)
+        patch.setitem(tensors.VERSIONS, "model", 99)
         tensors.write_tensors(tmp_path / "m.safetensors", "model", {}, {})
     with pytest.raises(DaermError, match="Upgrade"):
         load(tmp_path / "m.safetensors")

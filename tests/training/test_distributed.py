@@ -26,6 +26,8 @@ def torchrun(ranks, *arguments):
 @pytest.fixture
 def data(tmp_path, monkeypatch):
     monkeypatch.setenv("DAERM_CACHE", "0")  # so that one process pretrains as often as two
+    if torch.cuda.device_count() < 2:  # NCCL takes one rank for each card
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     return save_npz(tmp_path / "flips.npz", flipping_domains([0, 1, 0, 1]))
 

@@ -6,19 +6,18 @@ from contextlib import suppress
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, assert_same_tensors, flipping_domains, image_tree, records_of, save_npz
+from helpers import ALGORITHMS, TINY, assert_same_tensors, flipping_domains, image_tree, records_of, save_npz
 from hypothesis import given
 from hypothesis import strategies as st
 
 from domainbed_daerm import DaermError
+from domainbed_daerm.core.unpickling import read_torch_file
+from domainbed_daerm.data.feed import Feed
 from domainbed_daerm.data.text import read_config
-from domainbed_daerm.method.settings import ALGORITHM_NAMES
-from domainbed_daerm.method.unpickling import read_torch_file
+from domainbed_daerm.settings.job import Job
 from domainbed_daerm.storage.tensors import read_tensors
 from domainbed_daerm.training import loop
-from domainbed_daerm.training.batches import Batch
 from domainbed_daerm.training.evaluation import hits
-from domainbed_daerm.training.job import Job
 
 
 @pytest.fixture
@@ -26,7 +25,7 @@ def data(tmp_path):
     return save_npz(tmp_path / "flips.npz", flipping_domains([0, 1, 0, 1, 0]))
 
 
-@pytest.mark.parametrize("name", ALGORITHM_NAMES)
+@pytest.mark.parametrize("name", ALGORITHMS)
 def test_both_drivers_reach_the_same_weights(stock_train, domainbed, data, tmp_path, monkeypatch, name):
     """The built-in loop gets DomainBed's first weights and its batches; splits and pretraining are each one's own."""
     monkeypatch.setenv("DAERM_CACHE", "0")
@@ -39,8 +38,6 @@ def test_both_drivers_reach_the_same_weights(stock_train, domainbed, data, tmp_p
 
     monkeypatch.setattr(kind, "update", recording)
     hparams = TINY | {"lr": 1e-3, "weight_decay": 0.01}
-    if name == "DAERMPlus":  # DomainBed knows small datasets by name, and this one is not among them
-        hparams["virtual_domains"] = 0.5
     stock = stock_train(flipping_domains([0, 1, 0, 1, 0]), name, hparams, test_envs=[2], steps=4, trial_seed=1)
 
     def renamed(state):
@@ -50,19 +47,21 @@ def test_both_drivers_reach_the_same_weights(stock_train, domainbed, data, tmp_p
             else {f"network.{k}": v for k, v in state.items() if not k.startswith("network")}
         )
 
-    to_the_end, draw = loop.Run.to_the_end, loop.Batches.__call__
+    to_the_end, draw = loop.Run.to_the_end, Feed._load_step
 
     def from_their_start(run):
         assert not run.algorithm.load_state_dict(renamed(seen[0][0]), strict=False).unexpected_keys
         ours.append(run.algorithm)
         return to_the_end(run)
 
-    def their_batch(batches, step):
-        own, (x, y) = draw(batches, step), map(torch.cat, zip(*seen[step][1]))
-        return Batch(x, own.blend, y, own.plan)
+    def their_batch(feed, sampler, step):
+        plan, arrays = draw(feed, sampler, step)
+        if feed.labels:
+            arrays["x"], arrays["labels"] = (torch.cat(column).cpu() for column in zip(*seen[step][1]))
+        return plan, arrays
 
     monkeypatch.setattr(loop.Run, "to_the_end", from_their_start)
-    monkeypatch.setattr(loop.Batches, "__call__", their_batch)
+    monkeypatch.setattr(Feed, "_load_step", their_batch)
     loop.train(Job(str(data), str(tmp_path / "ours"), name, test_envs=[2], steps=4, trial_seed=1, hparams=hparams))
     theirs, reached = renamed(read_torch_file(stock / "model.pkl")["model_dict"]), ours[0].state_dict()
     for state in (theirs, reached):
@@ -172,7 +171,7 @@ def test_top_k_counts_any_true_label():
         (["--test_envs", "0-4"], "No domain is left"),
         (["--test_envs", 1, "--val_envs", 1], "both"),
         (["--train_envs", 0, "--test_envs", 1], "has no role"),
-        (["--steps", 0], "at least 1"),
+        (["--steps", 0], "an integer >= 1"),
         (["--holdout_fraction", 0.001], "splits empty"),
     ],
 )

@@ -1,0 +1,1 @@
+"""Errors, progress, seeding, devices, ranks, processes and safe unpickling: nothing about learning."""

@@ -1,0 +1,192 @@
+"""The process behind the `parallel` launcher. It imports DomainBed once, then forks each job."""
+
+import collections
+import gc
+import json
+import os
+import runpy
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+from tqdm import tqdm
+
+from ..core.errors import DaermError
+from ..core.processes import end_with_parent, reuse_freed_memory
+from ..core.progress import progress
+from ..method.algorithms.registry import registered
+from ..plugin.registration import register
+from .commands import TRAIN_MODULE, Command, in_two_waves, last_error, report_failures
+from .machine import Slot, slots_here
+
+LOG_NAME = "launcher.log"
+
+
+@dataclass
+class _Attempt:
+    job: Command
+    slot: Slot
+    log: Path
+
+
+class Scheduler:
+    def __init__(self, jobs: list[Command], slots: list[Slot], scratch: Path, parent: int) -> None:
+        first, second = in_two_waves([job for job in jobs if not job.is_done()])
+        self.waiting = collections.deque(first + second)
+        self.free, self.scratch, self.parent = slots, scratch, parent
+        self.running: dict[int, _Attempt] = {}
+        self.failures: list[tuple[Command, str]] = []
+        self.retried: set[Command] = set()
+        self.stopping = False
+
+    def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: setattr(self, "stopping", True))
+        tqdm.monitor_interval = 0  # its thread could hold a lock at the moment of a fork
+        try:
+            with progress(None, f"Jobs ({len(self.free)} at a time)", total=len(self.waiting), smoothing=0.1) as bar:
+                while (self.waiting or self.running) and not self.stopping and os.getppid() == self.parent:
+                    while self.waiting and self.free:
+                        self._start(self.waiting.popleft())
+                    pid, status = os.waitpid(-1, os.WNOHANG)
+                    if pid in self.running:
+                        bar.update(self._finish(pid, os.waitstatus_to_exitcode(status)))
+                        bar.set_postfix(failed=len(self.failures), refresh=False)
+                    else:
+                        time.sleep(0.02)
+        finally:
+            self._abandon()
+
+    def _start(self, job: Command) -> None:
+        job.set_partial_records_aside()
+        log = job.folder / LOG_NAME if job.folder else self.scratch / f"{time.monotonic_ns()}.log"
+        slot, scheduler = self.free.pop(), os.getpid()
+        pid = os.fork()
+        if pid == 0:
+            _be_the_job(job, slot, log, scheduler)
+        with suppress(OSError):
+            os.setpgid(pid, pid)  # the child does this too; whichever is first closes the race with a kill
+        self.running[pid] = _Attempt(job, slot, log)
+
+    def _finish(self, pid: int, code: int) -> int:
+        """Returns 1 if the job is over, or 0 if it will run again."""
+        attempt = self.running.pop(pid)
+        job = attempt.job
+        _kill_group(pid)  # its loader workers
+        self.free.append(attempt.slot)
+        if code == 0 or job.is_done():
+            return 1
+        job.set_partial_records_aside()
+        # A signal, such as that for lack of memory, may not come again. An exception would.
+        if code < 0 and job not in self.retried:
+            self.retried.add(job)
+            self.waiting.append(job)
+            return 0
+        cause = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
+        with suppress(OSError):
+            if shutil.disk_usage(attempt.log.parent).free == 0:  # then the log could not take the error
+                cause += ", on a full disk"
+        self.failures.append((job, f"{cause}: {last_error(attempt.log)}".rstrip(": ")))
+        return 1
+
+    def _abandon(self) -> None:
+        for pid, attempt in self.running.items():
+            _kill_group(pid)
+            os.waitpid(pid, 0)
+            attempt.job.set_partial_records_aside()
+        for job in self.waiting:
+            job.release()
+
+
+def _kill_group(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _be_the_job(job: Command, slot: Slot, log: Path, scheduler: int) -> NoReturn:
+    code = 1
+    try:
+        os.setpgid(0, 0)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
+        end_with_parent(scheduler, whole_group=True)
+        log.parent.mkdir(parents=True, exist_ok=True)
+        output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        os.environ.update(slot.environment())
+        code = _run(job, slot)
+    except SystemExit as stop:
+        code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        os._exit(code)
+
+
+def _run(job: Command, slot: Slot) -> int:
+    # macOS's system libraries do not survive a fork, nor does CUDA if an import has touched it.
+    can_stay = sys.platform == "linux" and (slot.gpu is None or _sees_one_gpu())
+    if job.arguments is None or not can_stay:
+        code = subprocess.call(job.shell_command, shell=True)
+        if code < 0 or code == 128 + signal.SIGKILL:  # the second is how a shell reports a killed child
+            os.kill(os.getpid(), abs(code) % 128)
+        return code
+    torch.set_num_threads(slot.threads)
+    reuse_freed_memory()
+    sys.argv = [TRAIN_MODULE, *job.arguments]
+    runpy.run_module(TRAIN_MODULE, run_name="__main__", alter_sys=True)
+    return 0
+
+
+def _sees_one_gpu() -> bool:
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError):
+        return False
+    return torch.cuda.device_count() == 1
+
+
+def main() -> None:
+    request = json.load(sys.stdin)
+    sys.path[:] = request["path"]
+    jobs = [Command(command) for command in request["commands"]]
+    try:
+        # Until the scheduler takes over, a stop must still hand the empty folders back.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped before any job began."))
+        slots = slots_here(jobs)
+        registered()  # a module of the user's that does not import stops the launch here, and not each job
+        if any(job.arguments for job in jobs):
+            register()
+    except BaseException as error:
+        for job in jobs:
+            job.release()
+        if isinstance(error, DaermError):
+            sys.exit(f"parallel launcher: {error}")
+        raise
+    for thread in set(threading.enumerate()) - {threading.current_thread()}:
+        thread.join(2)  # wilds looks for updates in one, and a fork would inherit the locks that it holds
+    gc.freeze()  # or each job's collector would touch, and so copy, every page of the imports
+    with tempfile.TemporaryDirectory() as scratch:
+        scheduler = Scheduler(jobs, slots, Path(scratch), request["parent"])
+        scheduler.run()
+    if scheduler.waiting or scheduler.running:
+        sys.exit("Stopped. Finished jobs are kept: run the sweep with `delete_incomplete`, then with `launch`.")
+    report_failures(scheduler.failures, len(jobs))
+
+
+if __name__ == "__main__":
+    main()

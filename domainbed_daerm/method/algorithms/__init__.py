@@ -1,0 +1,9 @@
+"""The algorithms, a file each. Importing them fills the registry."""
+
+from .coral import DACORAL
+from .daerm import DAERM
+from .daerm_plus import DAERMPlus
+from .mmd import DAMMD
+from .registry import register_algorithm
+
+__all__ = ["DACORAL", "DAERM", "DAMMD", "DAERMPlus", "register_algorithm"]

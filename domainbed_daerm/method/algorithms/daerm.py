@@ -1,0 +1,94 @@
+"""Algorithm 2 of Dubey et al., "Adaptive Methods for Real-World Domain Generalization" (CVPR 2021)."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.errors import DaermError
+from ...data.feed import Feed
+from ...data.plans import Batch
+from ...data.support import Support
+from ...networks.classifiers import Classifier, ConditionedClassifier
+from ...networks.stepper import Stepper
+from ...storage.keeper import Keeper, Result
+from ..encoder import DomainEncoder
+from ..predictor import Predictor
+from ..pretraining import Pretraining
+from ..prototypes import Prototype
+from .base import Minibatches
+from .by_hand import ByHand
+from .erm import ERM
+from .registry import register_algorithm
+
+_DOMAINS_TO_CENTRE = 4
+
+
+@register_algorithm
+class DAERM(ERM):
+    """DA-ERM: ERM on (x, μ), where the prototype μ is the mean of a frozen embedding Φ over x's domain."""
+
+    def make_network(self) -> Classifier:
+        needed = min(_DOMAINS_TO_CENTRE, self.num_domains)
+        if self.settings.centred_scale and (self.settings.domains_per_step or needed) < needed:
+            raise DaermError(
+                f"With fewer than {needed} domains per step, training would centre the features on another mean than "
+                "prediction does. Raise domains_per_step, or set centred_scale to null."
+            )
+        self.encoder = DomainEncoder(self.make_backbone, self.input_shape, self.num_domains, self.settings)
+        self.by_hand = ByHand()
+        backbone = self.make_backbone(self.settings)
+        return ConditionedClassifier(backbone, self.num_classes, self.settings, self.encoder.size)
+
+    def prepare(self, feed: Feed, keeper: Keeper) -> None:
+        """Learn Φ, and fix the training domains' prototypes. It neither reads nor moves the job's random state."""
+        self.status.digests = feed.digests()
+        run = functools.partial(self._phase_one, feed, keeper)
+        points, self.status.pretraining = keeper.phase_one(self.encoder, self.status.digests, run)
+        self.encoder.set_prototypes(points)
+        super().prepare(feed, keeper)
+
+    def prototypes_for(self, batch: Batch) -> Tensor:
+        """Each group's prototype, blended as its inputs are."""
+        if sum(batch.sizes) == 1 and self.settings.centred_scale:
+            raise DaermError("A step of one input cannot be centred. Raise batch_size, or set centred_scale to null.")
+        own = self.encoder.for_step(batch.domains, batch.redraw)
+        return torch.lerp(own[batch.partners], own, batch.weights.to(own.dtype)[:, None]) if batch.is_blended else own
+
+    def adapt(self, unlabelled: Support) -> Predictor:
+        plain, encoder = super().adapt(unlabelled), self.encoder
+        if unlabelled.position is not None:
+            return dataclasses.replace(plain, standardised=encoder.standardise(encoder.prototypes[unlabelled.position]))
+        new = Prototype.of(unlabelled.through(encoder.embed))
+        is_far = new.is_far_from(encoder.prototypes)
+        return dataclasses.replace(plain, standardised=encoder.standardise(new.mean), prototype=new, is_far=is_far)
+
+    def update(self, minibatches: Minibatches, unlabeled: Any = None) -> dict[str, float]:
+        return (not self.status.pretrained and self.by_hand.pretrain(self, minibatches)) or super().update(minibatches)
+
+    def predict(self, x: Tensor) -> Tensor:
+        if self.scoring is None:
+            self.by_hand.warn(self)
+        return super().predict(x)
+
+    def start_pretraining(self, seed: int) -> Pretraining | None:
+        """None if there is nothing to learn. One domain has no other to be told from."""
+        settings = self.settings
+        if self.num_domains == 1 or settings.proto_steps == 0:
+            return None
+        embedding = self.encoder.embedding.to(self.encoder.centre.device)
+        stepper = Stepper(embedding, settings, settings.proto_lr, settings.proto_weight_decay, self.ranks)
+        return Pretraining(stepper, seed)
+
+    def _phase_one(self, feed: Feed, keeper: Keeper, seed: int) -> Result:
+        self.encoder.embedding.load_state_dict(self.encoder.build(seed)[0].state_dict())
+        logged = {}
+        with self.encoder.learning() as embedding:
+            if pretraining := self.start_pretraining(seed):
+                keeper.before_pretraining(pretraining)
+                pretraining.run(feed, keeper.after_pretraining_step)
+                logged, pretraining = pretraining.summary(), None  # frees the optimiser's moments
+                embedding.zero_grad(set_to_none=True)
+        return self.encoder.embed_domains(feed), logged

@@ -1,0 +1,94 @@
+"""Empirical risk minimisation: the main phase's update rule, which every other algorithm inherits."""
+
+import copy
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core.devices import read_back, upload
+from ...data.feed import Feed
+from ...data.plans import Batch
+from ...data.support import Support
+from ...networks.classifiers import Classifier
+from ...networks.stepper import Stepper
+from ...storage.keeper import Keeper
+from ...storage.status import Status
+from ..averaging import update_average
+from ..predictor import Predictor
+from ..steps import Outputs, draw_step
+from .base import Algorithm, Minibatches
+from .registry import register_algorithm
+
+
+@register_algorithm
+class ERM(Algorithm):
+    """Cross-entropy on the pooled training domains. A driver calls `prepare` once, then `step`, then `adapt`."""
+
+    baseline = "ERM"
+
+    def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]):
+        super().__init__(input_shape, num_classes, num_domains, hparams)
+        self.network = self.make_network()
+        self.average = copy.deepcopy(self.network).requires_grad_(False) if self.settings.weight_average else None
+        self.status = Status(seed=int(torch.randint(2**31, ())))
+        self.scoring: Predictor | None = None  # set by a driver that scores a domain through `predict`
+
+    def make_network(self) -> Classifier:
+        return Classifier(self.make_backbone(self.settings), self.num_classes, self.settings)
+
+    def prepare(self, feed: Feed, keeper: Keeper) -> None:
+        """Whatever is needed from the training domains' unlabelled inputs before the first step."""
+        self.status.pretrained = True
+
+    def prototypes_for(self, batch: Batch) -> Tensor | None:
+        return None
+
+    def extra_losses(self, outputs: Outputs) -> dict[str, tuple[float, Tensor]]:
+        """The terms beside the cross-entropy, as {name in the records: (weight, value)}."""
+        return {}
+
+    def adapt(self, unlabelled: Support) -> Predictor:
+        """The one way to predictions, for the domain that `unlabelled` comes from."""
+        return Predictor(self.network if self.average is None else self.average, self.settings)
+
+    def step(self, batch: Batch) -> dict[str, Tensor]:
+        """One main step. The values to log stay on the device."""
+        losses = self._backward(batch)
+        self._descend()
+        return losses
+
+    def update(self, minibatches: Minibatches, unlabeled: Any = None) -> dict[str, float]:
+        """`step`, as DomainBed calls it: with one (x, y) per training domain. `unlabeled` is never used."""
+        self.check_count(minibatches)
+        sizes, (x, labels) = np.array([len(x) for x, _ in minibatches]), map(torch.cat, zip(*minibatches))
+        plan = draw_step(np.arange(len(sizes)), sizes, self.settings, self.status.seed, self.status.steps)
+        batch = Batch.of(plan, self.ranks, upload(plan.lay_out(self.ranks)[1], x.device) | {"x": x, "labels": labels})
+        (logged,) = read_back([self._backward(batch)], self.status.steps, "lr")  # so a NaN never reaches the weights
+        self._descend()
+        return logged
+
+    def predict(self, x: Tensor) -> Tensor:
+        return (self.scoring or self.adapt(Support([x])))(x)
+
+    @functools.cached_property
+    def stepper(self) -> Stepper:
+        # Late, because DomainBed builds an algorithm on the CPU and moves it afterwards.
+        added = [p for name, p in self.named_parameters() if not name.startswith(("network.", "encoder."))]
+        return Stepper(self.network, self.settings, self.settings.lr, self.settings.weight_decay, self.ranks, added)
+
+    def _backward(self, batch: Batch) -> dict[str, Tensor]:
+        features, logits = self.stepper.forward(batch.x, self.prototypes_for(batch), batch.groups, batch.ranks)
+        outputs = Outputs(batch, features, batch.whole(logits))
+        loss, extras = outputs.cross_entropy(), self.extra_losses(outputs)
+        self.stepper.backward(sum((weight * value for weight, value in extras.values()), loss))
+        return {"loss": loss.detach()} | {name: value.detach() for name, (_, value) in extras.items()}
+
+    def _descend(self) -> None:
+        self.stepper.descend(self.status.steps, self.total_steps)
+        if self.average is not None:
+            update_average(self.average, self.network, self.status.steps)
+        self.status.steps += 1

@@ -1,0 +1,119 @@
+"""The embedding Φ, and everything that phase 1 leaves for the main phase."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from ..core.devices import at_least_float32
+from ..core.seeding import seeded
+from ..data.feed import Feed
+from ..networks.choice import is_pretrained, width_of
+from ..networks.stepper import precision
+from ..settings.declared import Settings
+from .prototypes import Prototype
+
+
+class _RawInputs(nn.Sequential):
+    """Stands in for a backbone: a vector as it is, or an image averaged down to 14x14."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        sides = [min(side, 14) for side in shape[1:]]
+        super().__init__(*([nn.AdaptiveAvgPool2d((sides[0], sides[1]))] if sides else []), nn.Flatten())
+        self.n_outputs = shape[0] * math.prod(sides)
+
+
+class DomainEncoder(nn.Module):
+    """Φ, the training domains' prototypes, and the standardisation that they fix."""
+
+    prototypes: Tensor  # (training domains, size), by position among the training domains
+    centre: Tensor
+    scale: Tensor
+    points: Tensor  # (training domains, proto_points, size): single inputs' standardised embeddings, if redrawn
+    counts: Tensor
+
+    def __init__(
+        self, backbone: Callable[[Settings], nn.Module], shape: tuple[int, ...], domains: int, settings: Settings
+    ):
+        super().__init__()
+        # Dropout is one of the searched settings, and all draws of a sweep are to share one Φ.
+        self.settings = dataclasses.replace(settings, resnet_dropout=0.0, mlp_dropout=0.0)
+        self._backbone, self._shape = backbone, shape
+        self.embedding, self.size = self.build(seed=0)
+        self.embedding.eval()
+        stored_points = settings.proto_points * (settings.proto_redraw > 0)
+        self.register_buffer("prototypes", torch.zeros(domains, self.size))
+        self.register_buffer("centre", torch.zeros(self.size))
+        self.register_buffer("scale", torch.ones(()))
+        self.register_buffer("points", torch.zeros(domains, stored_points, self.size))
+        self.register_buffer("counts", torch.zeros(domains, dtype=torch.long))
+
+    def build(self, seed: int) -> tuple[nn.Sequential, int]:
+        """A new Φ, a backbone and a projection, and the size of its output."""
+        with seeded(seed):
+            raw = self.settings.proto_on_inputs and not is_pretrained(self._shape, self.settings.backbone)
+            backbone = _RawInputs(self._shape) if raw else self._backbone(self.settings)
+            size = self.settings.proto_dim or max(width_of(backbone) // 4, 1)
+            projection = nn.Linear(width_of(backbone), size)
+            if self.settings.proto_steps == 0:
+                nn.init.orthogonal_(projection.weight)  # never trained, so let it keep distances
+            return nn.Sequential(backbone, projection), size
+
+    def train(self, mode: bool = True) -> "DomainEncoder":
+        return self  # Φ stays in eval mode, whatever the caller does to the whole algorithm
+
+    @contextmanager
+    def learning(self) -> Iterator[nn.Module]:
+        self.embedding.train()
+        try:
+            yield self.embedding
+        finally:
+            self.embedding.eval()
+
+    @torch.no_grad()
+    def embed(self, batches: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Φ of each batch. Between uses, Φ takes no GPU memory."""
+        self.embedding.to(self.centre.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        try:
+            for x in batches:
+                with precision(self.settings, self.centre.device):
+                    embedded = self.embedding(x.to(self.centre))
+                yield at_least_float32(embedded)
+        finally:
+            self.embedding.cpu()
+
+    def embed_domains(self, feed: Feed) -> list[Tensor]:
+        """Φ of `proto_points` inputs of each training domain."""
+        positions = feed.progress(range(len(feed.sources)), "Prototypes", leave=False)
+        return [torch.cat([*feed.support(p, self.settings.proto_points).through(self.embed)]) for p in positions]
+
+    def set_prototypes(self, embedded: Sequence[Tensor]) -> None:
+        """Fix the training prototypes and the standardisation, from each training domain's embeddings."""
+        means = torch.stack([Prototype.of([points]).mean for points in embedded])
+        self.prototypes.copy_(means)
+        if self.settings.proto_standardize:
+            variance = (means - means.mean(0)).square().mean()
+            if self.settings.proto_redraw and len(means) > 1:
+                # Training sees redrawn prototypes. Where domains are alike, their noise is most of the spread.
+                noise = torch.stack([points.var(0, unbiased=False).mean() for points in embedded]).mean()
+                variance += noise / self.settings.proto_redraw
+            spread = variance.sqrt()
+            self.centre.copy_(means.mean(0))
+            # With no spread, as with one domain, training cannot learn what a prototype means: it stays zero.
+            self.scale.fill_(self.settings.proto_scale / spread if spread > 1e-6 * means.abs().max() else 0)
+        for position, points in enumerate(embedded):
+            self.counts[position] = len(points)
+            if self.settings.proto_redraw:
+                self.points[position, : len(points)] = self.standardise(points)
+
+    def standardise(self, prototype: Tensor) -> Tensor:
+        return (prototype.to(self.centre) - self.centre) * self.scale
+
+    def for_step(self, positions: Tensor, redraw: Tensor) -> Tensor:
+        """These training domains' standardised prototypes, rebuilt from a few points if `redraw` has any."""
+        if redraw.numel() == 0:
+            return self.standardise(self.prototypes[positions])
+        return self.points[positions[:, None], (redraw * self.counts[positions, None]).long()].mean(1)

@@ -1,0 +1,1 @@
+"""Each setting and option, declared once, and their one validator."""

@@ -1,0 +1,102 @@
+"""Every setting, declared once. Registry entries, validation, the search and the docs' table follow from this."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from ..core.errors import DaermError
+from .validation import declarations, declare
+
+# Who owns a setting. Only ADAPTIVE ones are added to DomainBed's registry, and only for our algorithms.
+DOMAINBED, ADAPTIVE, ANY_JOB, LOOP = "domainbed", "adaptive", "any job", "daerm train"
+_shared, _adaptive = partial(declare, scope=DOMAINBED, source="DomainBed"), partial(declare, scope=ADAPTIVE)
+_any_job, _loop = partial(declare, scope=ANY_JOB), partial(declare, scope=LOOP)
+
+# What a setting was, in effect, before it existed. A stored model or run that does not name it gets this.
+BEFORE_DECLARED = {"normalise_all": False}
+
+
+def _searched(default: Any, meaning: str, draw: Any, small_draw: Any = None, **details: Any) -> Any:
+    """The draws are DomainBed's, which a test holds them to."""
+    return _shared(default, meaning, draw=draw, small_draw=small_draw, source="A", **details)
+
+
+def _power(base: int, low: float, high: float, kind: type = float) -> Any:
+    return lambda rng: kind(base ** rng.uniform(low, high))
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A job's validated settings. The plain defaults are those for a pretrained backbone."""
+
+    lr: float = _searched(5e-5, "Main learning rate.", _power(10, -5, -3.5), _power(10, -4.5, -2.5), small=1e-3, gt=0)
+    batch_size: int = _searched(
+        32, "Inputs per domain in a main step.", _power(2, 3, 5.5, int), _power(2, 3, 9, int), small=64, ge=1
+    )
+    weight_decay: float = _searched(0.0, "Weight decay of the main phase.", _power(10, -6, -2), lambda _: 0.0, ge=0)
+    resnet_dropout: float = _searched(0.0, "Dropout on a backbone.", lambda rng: rng.choice([0, 0.1, 0.5]), ge=0, lt=1)
+    mmd_gamma: float = _searched(1.0, "Weight of the MMD or CORAL penalty.", _power(10, -1, 1), ge=0)
+    class_balanced: bool = _shared(False, "Draw every class equally often.")
+    data_augmentation: bool = _shared(True, "Augment large training images.")
+    freeze_bn: bool = _shared(True, "Keep a pretrained backbone's batch-norm statistics.", source="A")
+    nonlinear_classifier: bool = _shared(False, "Three layers in place of the last.")
+    mlp_width: int = _shared(256, "Width of the network for vectors.", ge=1)
+    mlp_depth: int = _shared(3, "Its number of layers.", ge=2)
+    mlp_dropout: float = _shared(0.0, "Its dropout.", ge=0, lt=1)
+
+    proto_steps: int = _adaptive(1000, "Pretraining steps.", small=300, ge=0, source="A")
+    proto_domains: int = _adaptive(4, "Domains per pretraining step, or all if fewer.", ge=2, source="A")
+    proto_batch_size: int = _adaptive(32, "Inputs per domain in a pretraining step.", ge=2, source="A")
+    proto_support_frac: float = _adaptive(0.5, "Share of those that builds the prototype.", gt=0, lt=1, source="A")
+    proto_lr: float = _adaptive(1e-6, "Pretraining learning rate.", small=1e-3, gt=0, source="A")
+    proto_weight_decay: float = _adaptive(1e-5, "Pretraining weight decay.", ge=0, source="A")
+    proto_dim: int | None = _adaptive(None, "Prototype size; null: backbone width / 4.", ge=1, source="F")
+    proto_points: int = _adaptive(500, "Most inputs averaged into a prototype.", ge=1, source="F")
+    proto_mixup: bool = _adaptive(True, "Add blends of two domains to each pretraining step.", source="F")
+    proto_standardize: bool = _adaptive(True, "Centre and scale by the training prototypes.")
+    bottleneck_dim: int = _adaptive(1024, "Bottleneck width.", small=512, ge=1, source="F")
+    proto_scale: float = _adaptive(1.0, "Spread after standardising; 0 is a control.", small=2.0, ge=0)
+    proto_on_inputs: bool = _adaptive(False, "With no pretrained backbone, Φ projects the inputs themselves.")
+    proto_gain: bool = _adaptive(False, "The prototype also scales the bottleneck.")
+    proto_redraw: int = _adaptive(0, "Rebuild prototypes from this many points each step; 0: never.", ge=0)
+    centred_scale: float | None = _adaptive(None, "Centre the features, and multiply by this; null: neither.", gt=0)
+    virtual_domains: float = _adaptive(0.0, "Chance that a main step blends a domain with another.", ge=0, le=1)
+    weight_average: bool = _adaptive(False, "Predict with a running mean of weights.")
+    bf16: bool = _adaptive(False, "Run the networks in bfloat16. Changes the arithmetic.")
+    torch_compile: bool = _adaptive(False, "Train through torch.compile.")
+
+    backbone: str | None = _any_job(None, "A timm model, in place of the usual network.")
+    backbone_weights: str | None = _any_job(None, "A local file with that model's weights.")
+    image_size: int | None = _any_job(None, "Side to which your images are resized; null: by size.", ge=8, le=1024)
+    normalise_all: bool = _any_job(True, "Normalise all images for a pretrained network; false: only large RGB ones.")
+    digits_as_images: bool = _any_job(False, "RotatedDigits as 28x28 images, not vectors.")
+    eval_train_points: int | None = _any_job(None, "Score only this many of a training `in` split; null: all.", ge=1)
+
+    optimizer: Literal["adam", "sgd"] = _loop("adam", "Optimiser of both phases.", source="A")
+    momentum: float = _loop(0.9, "SGD's momentum.", ge=0, lt=1)
+    lr_schedule: Literal["constant", "cosine", "step"] = _loop("constant", "`step` divides by 10 after each third.")
+    warmup_frac: float = _loop(0.0, "Share of a phase spent warming up.", ge=0, lt=1)
+    domains_per_step: int | None = _loop(None, "Domains drawn per main step; null: all.", ge=1)
+
+    @classmethod
+    def read(cls, hparams: Mapping[str, Any]) -> "Settings":
+        """Those of `hparams` that are declared here, validated."""
+        settings = cls(**{name: DECLARED[name].checked(name, v) for name, v in hparams.items() if name in DECLARED})
+        if settings.backbone_weights is not None and settings.backbone is None:
+            raise DaermError("backbone_weights is set but backbone is not. Name the timm model that they belong to.")
+        return settings
+
+
+DECLARED = declarations(Settings)
+
+
+def names_in(scope: str) -> list[str]:
+    return [name for name, setting in DECLARED.items() if setting.scope == scope]
+
+
+def data_settings(hparams: Mapping[str, Any]) -> Settings:
+    """Just what decides the inputs and the backbone. The rest may mean something else to another algorithm."""
+    # Checkouts from before `freeze_bn` always froze, as our default does.
+    names = (*names_in(ANY_JOB), "resnet_dropout", "freeze_bn", "data_augmentation")
+    return Settings.read({name: hparams[name] for name in names if name in hparams})
