@@ -47,6 +47,7 @@ class Model(nn.Module):
         super().__init__()
         self.algorithm, self.classes, self.input_shape = stored.algorithm, stored.classes, stored.input_shape
         self._preprocessing = Preprocessing.from_json(stored.preprocessing)
+        self._input_size = stored.input_size
         self._frozen: FrozenBackbone | None = None
         kind = find_algorithm(stored.algorithm)
         kind.refuse_own("predict")
@@ -72,10 +73,11 @@ class Model(nn.Module):
         adapted.prototype = predictor.prototype
         return adapted.to(memory_format=torch.channels_last).requires_grad_(False).eval()
 
-    def preprocess(self, paths: Sequence[str | os.PathLike[str]]) -> Tensor:
-        """Image files as a batch of inputs on the model's device, prepared as in training."""
+    def preprocess(self, paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> Tensor:
+        """An image file, several or a folder of them, as a batch on the model's device, prepared as in training."""
         if self._preprocessing is None:
             raise DaermError("This model was trained on arrays, not on image files. Give it arrays like those.")
+        paths = find_images(Path(paths).expanduser()) if isinstance(paths, (str, os.PathLike)) else paths
         files = ImageFiles([os.fspath(path) for path in paths], self._preprocessing)
         device = device_of(self.trained.network)
         x = files.finish(files.load(np.arange(len(files))).to(device))
@@ -94,13 +96,18 @@ class Model(nn.Module):
             source = [source]
         elif not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
             raise DaermError(f"Cannot adapt to a {type(source).__name__}. Give a tensor, image paths or a loader.")
+        is_first = True
         for are_paths, items in itertools.groupby(source, lambda item: isinstance(item, (str, os.PathLike))):
             if are_paths:
                 while paths := list(itertools.islice(items, BATCH)):
                     yield self.preprocess(paths)
             else:
                 for item in items:
-                    yield from self.checked(item[0] if isinstance(item, (tuple, list)) else item).split(BATCH)
+                    x = self.checked(item[0] if isinstance(item, (tuple, list)) else item)
+                    if is_first and (problem := self.scale_problem(x)):
+                        warn(problem)
+                    is_first = False
+                    yield from x.split(BATCH)
 
     def checked(self, batch: Any) -> Tensor:
         if not isinstance(batch, (Tensor, np.ndarray)):
@@ -113,3 +120,22 @@ class Model(nn.Module):
                 f"shape {tuple(x.shape)}. Preprocess as in training, or give image paths."
             )
         return x
+
+    def scale_problem(self, x: Tensor) -> str | None:
+        """What to say if `x` is plainly on another scale than the training inputs were."""
+        if x.numel() < 100:
+            return None  # too few to tell
+        images = self._preprocessing if self._preprocessing and not self._preprocessing.backbone else None
+        low, high, size = float(x.min()), float(x.max()), float(x.double().square().mean().sqrt())
+        if images and images.normalised and low >= 0 and high <= 1:
+            trained = "images normalised by ImageNet's statistics"
+        elif images and not images.normalised and (low < -0.5 or high > 1.5):
+            trained = "values from 0 to 1"
+        elif (usual := self._input_size or (images and images.normalised and 1.0)) and not 1 / 8 < size / usual < 8:
+            trained = f"values of about {usual:.3g} in size"
+        else:
+            return None
+        return (
+            f"These inputs run from {low:.3g} to {high:.3g}, but the model was trained on {trained}. Scale them as in "
+            "training. Images as uint8 are divided by 255 on reading; floats are taken as they are."
+        )

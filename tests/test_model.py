@@ -1,4 +1,6 @@
 import csv
+import os
+import sys
 import warnings
 
 import numpy as np
@@ -56,7 +58,7 @@ def test_only_a_far_domain_warns(run):
         warnings.simplefilter("error")
         model.adapt(x)
     with pytest.warns(UserWarning, match="far from every training domain"):
-        model.adapt(x + 10)
+        model.adapt(x + 5)
 
 
 def test_predict_adapts_to_the_support(run, daerm, tmp_path):
@@ -115,3 +117,28 @@ def test_from_folders_to_a_csv(daerm, tmp_path):
         load(tmp_path / "run").adapt(s).prototype for s in ([r[0] for r in rows[-10:]], tmp_path / "data/c")
     )
     assert torch.equal(by_paths.mean, by_folder.mean)
+
+
+def test_predict_on_odd_names_several_sites_and_another_scale(daerm, tmp_path):
+    rows = image_tree(tmp_path / "data")
+    daerm("train", tmp_path / "data", "--algorithm", "ERM", "--steps", 1, "--output_dir", tmp_path / "run")
+    model, output = load(tmp_path / "run"), ["--output", tmp_path / "p.csv", "--overwrite"]
+    assert torch.equal(model.preprocess(str(rows[0][0])), model.preprocess([rows[0][0]]))
+    if sys.platform == "linux":
+        rows[0][0].rename(rows[0][0].with_name(os.fsdecode(b"\xe9t\xe9.png")))
+    assert "one prototype" not in daerm("predict", tmp_path / "run", tmp_path / "data/a", *output)
+    assert len((tmp_path / "p.csv").read_text(encoding="utf-8").splitlines()) == 11
+    assert "'a', 'b', 'c', and all get one prototype" in daerm("predict", tmp_path / "run", tmp_path / "data", *output)
+
+    x = model.preprocess(tmp_path / "data/b").numpy()
+    np.save(tmp_path / "x.npy", x)
+    daerm("predict", tmp_path / "run", tmp_path / "x.npy", *output)
+    np.save(tmp_path / "x.npy", 255 * x)
+    assert "trained on values from 0 to 1" in daerm("predict", tmp_path / "run", tmp_path / "x.npy", *output, code=2)
+
+
+def test_vectors_on_another_scale_are_refused_or_warned_of(run, daerm, tmp_path):
+    np.savez(tmp_path / "x.npz", x=DOMAINS[1].tensors[0] / 100)
+    command = ["predict", run, tmp_path / "x.npz", "--output", tmp_path / "p.csv"]
+    assert "Scale them as in training" in daerm(*command, code=2)
+    assert "Scale them as in training" in daerm(*command, "--allow_suspect")

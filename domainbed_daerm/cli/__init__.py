@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from .. import __version__
-from ..core.errors import DaermError
+from ..core.errors import DaermError, explaining_lack_of_memory
 from ..core.processes import reuse_freed_memory
 from . import cache, consistency, dataset, demo, doctor, features, geoyfcc, longtail, predict, report, train
 
@@ -27,13 +27,17 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+    parser = build_parser()
+    args, strays = parser.parse_known_args(argv)
+    if strays:
+        hint = ". Put a pattern like '*.txt' in quotes." if all(map(os.path.isfile, strays)) else ""
+        parser.error(f"unrecognized arguments: {' '.join(strays)}{hint}")
     module = next(module for module in _COMMANDS if module.__name__.endswith(f".{args.command}"))
     reuse_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks must not stop the work
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), explaining_lack_of_memory():
             warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
             return module.run(args) or 0
     except BrokenPipeError:  # as under `| head`

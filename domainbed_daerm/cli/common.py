@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..core.errors import DaermError
 
-DATA_HELP = "a domain/class/image folder, a CSV or TSV manifest, an .npz, or a dataset's name"
+DATA_HELP = "a folder of images, a CSV or TSV manifest, '*.txt' lists, an .npz, or a dataset's name"
 
 
 def positive(text: str) -> int:
@@ -24,6 +24,33 @@ def path(text: str) -> Path:
 
 def add_skip_unreadable(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--skip_unreadable", action="store_true", help="name unreadable images and go on without them")
+
+
+def add_allow_suspect(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--allow_suspect", action="store_true", help="warn, and go on, where the data looks wrong")
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--layout",
+        metavar="LEVELS",
+        help="the folder levels, like domain/split/class; * skips one (default: worked out)",
+    )
+    add("--columns", metavar="PAIRS", help="other column names, like path=filename,label=y,domain=location")
+    add("--encoding", metavar="NAME", help="of a manifest or list that is not Unicode, like cp1251")
+    add("--skip_small_domains", action="store_true", help="leave out domains with too few inputs to split")
+    add_skip_unreadable(parser)
+    add_allow_suspect(parser)
+
+
+def refuse_run_file(path: Path | None) -> None:
+    """A report or plot may replace an earlier one, but never what a run has left."""
+    kept = path and (
+        path.name in ("done", "out.txt", "err.txt") or path.suffix in (".jsonl", ".pkl", ".safetensors", ".npz")
+    )
+    if kept:
+        raise DaermError(f"{path} is named like a run's records, model or data. Write to another file.")
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..core.errors import DaermError
-from .common import add_device, path, positive
+from .common import add_device, path, positive, refuse_run_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +25,7 @@ def run(args: argparse.Namespace) -> None:
     from ..report.rendering import render
     from ..report.tables import Score, Table
 
+    refuse_run_file(args.plot)
     model, records = load(args.folder).to(choose_device(args.device)), read_run(args.folder, [])
     if not records or not records[0]["args"]["test_envs"]:
         raise DaermError(f"{args.folder} has no records of a held-out domain. Train with --test_envs.")
@@ -41,19 +42,24 @@ def _held_out(record: dict[str, Any], data: str | None) -> Iterator[tuple[Any, .
     from ..data.inputs import BATCH
     from ..data.sources import is_named, open_dataset
     from ..data.splits import Splits
+    from ..data.summary import summary
     from ..plugin.rebuilding import held_out_domains
     from ..settings.declared import BEFORE_DECLARED, data_settings
+    from ..settings.reading import Reading
 
     args, hparams = record["args"], BEFORE_DECLARED | record["hparams"]
     if "env_names" not in args and not is_named(args["dataset"]):  # one of DomainBed's own datasets
         yield from held_out_domains({**args, "data_dir": data or args["data_dir"]}, hparams)
         return
     source = data or (args["dataset"] if is_named(args["dataset"]) else args["data_dir"])
-    dataset = open_dataset(source, data_settings(hparams), lambda paths: [])
+    dataset = open_dataset(source, data_settings(hparams), Reading.among(args), holdout=args["holdout_fraction"])
+    print(summary(dataset))
     if dataset.names != args.get("env_names", dataset.names):
         raise DaermError(f"The run had the domains {args['env_names']}; this data has {dataset.names}. Check --data.")
-    splits = Splits.of(dataset, [], args["test_envs"], args["holdout_fraction"], args["trial_seed"])
-    for env in splits.test:
+    validation = args.get("val_envs", [])
+    test = [env for env in args["test_envs"] if env not in validation]
+    splits = Splits.of(dataset, validation, test, args["holdout_fraction"], args["trial_seed"])
+    for env in sorted(validation + test):
         scored = splits.ins[env]
         batches = zip(scored.inputs.batches(), torch.from_numpy(scored.labels).split(BATCH))
         yield scored.name, splits.outs[env].inputs, batches

@@ -42,7 +42,10 @@ def run(args: argparse.Namespace) -> None:
     selected = select(records, method)
     accuracy = tables.accuracy_table(records, selected, digits.NAME, method.title)
     # One trial has no standard error to show.
-    bare = [[name, *(score and tables.Score(score.mean) for score in scores)] for name, *scores in accuracy.rows]
+    bare = [
+        [name, *(score and tables.Score(score.mean, None, score.marked) for score in scores)]
+        for name, *scores in accuracy.rows
+    ]
     shown = [tables.Table(accuracy.title, accuracy.header, bare), tables.gain_table(selected, method.title)]
     print("\n" + render(shown, "text"))
     saved = plots.plot_sweep(records, selected, folder)

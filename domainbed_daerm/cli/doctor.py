@@ -12,6 +12,7 @@ from pathlib import Path
 from ..core.errors import DaermError
 from ..plugin import hook
 from ..plugin.checkout import find_checkout
+from ..plugin.fit import why_unfit
 
 Finding = tuple[str, str, str]  # verdict, what was found, fix
 
@@ -56,6 +57,9 @@ def _domainbed() -> Iterator[Finding]:
         yield "FAIL", "No DomainBed checkout was found.", fix
         return
     yield "ok", f"DomainBed is in {checkout}.", ""
+    if reason := why_unfit(checkout / "domainbed"):
+        yield "FAIL", f"It does not fit, so the plugin leaves it as it is: {reason}.", "Use an unmodified checkout."
+        return
     with tempfile.TemporaryDirectory() as scratch:
         job = ["--algorithm", "DAERM", "--dataset", "RotatedDigits", "--steps", "1", "--hparams", '{"proto_steps": 1}']
         command = [sys.executable, "-m", "domainbed.scripts.train", *job, "--output_dir", scratch]

@@ -2,16 +2,18 @@
 
 import argparse
 
-from .common import DATA_HELP, add_device, add_output, add_skip_unreadable, check_output, path
+from .common import DATA_HELP, add_device, add_output, add_reading, check_output, path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", help=DATA_HELP)
     parser.add_argument("--backbone", required=True, metavar="NAME", help="a timm model, such as resnet50.a1_in1k")
     parser.add_argument("--backbone_weights", type=path, metavar="FILE", help="its weights, in place of a download")
-    parser.add_argument("--image_size", type=int, metavar="PIXELS", help="default: 224")
+    parser.add_argument(
+        "--image_size", type=int, metavar="PIXELS", help="default: 224 for files; arrays keep their size"
+    )
     add_output(parser, "FILE.npz")
-    add_skip_unreadable(parser)
+    add_reading(parser)
     add_device(parser)
 
 
@@ -20,14 +22,14 @@ def run(args: argparse.Namespace) -> None:
 
     from ..core.devices import choose_device
     from ..data.features import write_features
-    from ..data.listing import unreadable
-    from ..data.sources import open_dataset
+    from ..data.sources import Checking, open_checked
     from ..settings.declared import Settings
+    from ..settings.reading import Reading
     from ..training.preparation import default_workers
 
     weights = args.backbone_weights and str(args.backbone_weights)
     given = {"backbone": args.backbone, "backbone_weights": weights, "image_size": args.image_size}
     settings = Settings.read({**given, "digits_as_images": True})
-    dataset = open_dataset(args.data, settings, lambda paths: unreadable(paths, args.skip_unreadable))
+    dataset = open_checked(args.data, settings, Reading.among(vars(args)), Checking(args.skip_unreadable))
     write_features(dataset, settings, args.output, choose_device(args.device), default_workers(dataset))
     print(f"Wrote the features of {sum(map(len, dataset.domains))} images to {args.output}.")

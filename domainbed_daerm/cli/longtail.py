@@ -3,6 +3,7 @@
 import argparse
 import os
 
+from ..core.errors import few
 from .common import add_output, check_output, natural, path, positive
 
 
@@ -26,6 +27,7 @@ def run(args: argparse.Namespace) -> None:
     from ..data.manifest import write_manifest
 
     paths, labels = zip(*read_class_tree(args.tree.resolve()))
+    print(f"Read {len(paths)} images of {len(set(labels))} classes: {few(set(labels))}.")
     sizes = args.domains, args.head_classes, args.head_images, args.tail_images, args.tail_classes
     recipe = LongTail(*sizes, seed=args.seed % 2**32)
     folder, digits = args.output.parent.resolve(), len(str(args.domains - 1))

@@ -1,10 +1,11 @@
 """Adapt a model to a folder of images from one domain, and classify them."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
-from ..core.errors import DaermError
-from .common import add_device, add_output, add_skip_unreadable, check_output, path
+from ..core.errors import DaermError, few, warn
+from .common import add_allow_suspect, add_device, add_output, add_skip_unreadable, check_output, path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--support", type=path, help="other inputs of that domain, to adapt to (default: IMAGES)")
     add_output(parser, "FILE.csv")
     add_skip_unreadable(parser)
+    add_allow_suspect(parser)
     add_device(parser)
 
 
@@ -27,8 +29,8 @@ def run(args: argparse.Namespace) -> None:
 
     device = choose_device(args.device)
     model = load(args.model).to(device)
-    names, batches = _open(model, args.images, args.skip_unreadable)
-    support = _open(model, args.support, args.skip_unreadable)[1] if args.support else batches
+    names, batches = _open(model, args.images, args, adapts=not args.support)
+    support = _open(model, args.support, args, adapts=True)[1] if args.support else batches
     adapted: Any = model.adapt(support("Adapting"))
     if prototype := adapted.prototype:
         print(f"Prototype from {prototype.count} inputs, with 95% error radius {prototype.radius():.3g}.")
@@ -41,24 +43,36 @@ def run(args: argparse.Namespace) -> None:
     print(f"Wrote {len(names)} predictions to {args.output}.")
 
 
-def _open(model: Any, source: Any, skip: bool) -> tuple[list[str], Any]:
+def _open(model: Any, source: Any, args: argparse.Namespace, adapts: bool) -> tuple[list[str], Any]:
     """The inputs' names, and a function that reads them in batches under a progress bar."""
     import numpy as np
 
     from ..core.progress import progress
     from ..data.arrays import read_unlabelled
     from ..data.folders import find_images
-    from ..data.listing import unreadable
+    from ..data.images import dim_range, unreadable
+    from ..settings.reading import Reading
 
-    arrays = read_unlabelled(source, model.trained.settings) if source.suffix.lower() == ".npz" else None
-    if arrays is None:
+    arrays = None
+    if source.suffix.lower() in (".npz", ".npy"):
+        arrays, count = read_unlabelled(source, model.trained.settings, model.input_shape)
+        names, parts = [f"{source}[{row}]" for row in range(len(arrays))], f"{count} domains" * (count > 1)
+        problem = model.scale_problem(model.checked(arrays.read(np.arange(len(arrays))[:: len(arrays) // 256 + 1])))
+    else:
         names = find_images(source)
-        skipped = set(unreadable(names, skip))
+        skipped = set(unreadable(names, args.skip_unreadable))
         names = [name for name in names if name not in skipped]
         if not names:
             raise DaermError(f"No image under {source} can be read. Check the path.")
-    else:
-        names = [f"{source}[{row}]" for row in range(len(arrays))]
+        others = {folder for name in names for folder in Path(name).relative_to(source).parts[:-1]} - set(model.classes)
+        problem, parts = dim_range(names), f"the folders {few(others)}" * (len(others) > 1)
+    print(f"Read {len(names)} inputs from {source}.")
+    if problem:
+        Reading(allow_suspect=args.allow_suspect).suspect(problem)
+    if parts and adapts:
+        warn(
+            f"{source} holds {parts}, and all get one prototype. If they are different sites, predict each on its own."
+        )
 
     def batches(label: str) -> Any:
         for start in progress(range(0, len(names), 64), label, leave=False):

@@ -2,7 +2,7 @@
 
 import argparse
 
-from .common import path
+from .common import path, refuse_run_file
 
 _SELECTIONS = ("training-domain", "leave-one-out", "oracle")
 
@@ -16,6 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    refuse_run_file(args.output)
+
     from ..core.progress import note
     from ..report.records import read_sweep
     from ..report.rendering import render
@@ -29,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
         write_text(args.output, text)
     else:
         print(text, end="", flush=True)
-    for warning in sweep.warnings:
+    for warning in sweep.warnings + (sweep.doubts if args.output else []):
         note(f"Warning: {warning}")
     if args.plots:
         from ..report.plots import plot_sweep

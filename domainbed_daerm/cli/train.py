@@ -3,7 +3,7 @@
 import argparse
 
 from ..core.errors import DaermError
-from .common import DATA_HELP, add_device, add_skip_unreadable, path
+from .common import DATA_HELP, add_device, add_reading, path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,21 +12,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("data", metavar="DATA", nargs="?", help=DATA_HELP)
     add("--output_dir", metavar="DIR")
     add("--algorithm", help="a registered algorithm, such as DAERMPlus or ERM (default: DAERM)")
-    domains = {"nargs": "+", "metavar": "NAME_OR_INDEX"}
+    domains = {"nargs": "+", "action": "extend", "metavar": "NAME_OR_INDEX"}
     add("--test_envs", **domains, help="domains to hold out; a range like 47-61 works too (default: none)")  # type: ignore[arg-type]
     add("--val_envs", **domains, help="held-out domains that select the model (default: training-domain validation)")  # type: ignore[arg-type]
     add("--train_envs", **domains, help="default: all the others")  # type: ignore[arg-type]
     add("--steps", type=int, help="main steps; pretraining comes on top (default: by the dataset)")
     add("--epochs", type=float, help="in place of --steps")
     add("--checkpoint_freq", type=int, help="evaluate every this many steps")
-    add("--hparams", metavar="JSON", help="settings; see docs/settings.md")
+    add("--hparams", action="append", metavar="JSON", help="settings; see docs/settings.md")
     add("--config", type=path, metavar="FILE", help="TOML or JSON with any of these options; flags override it")
     add("--holdout_fraction", type=float, help="share of each domain in its `out` split (default: 0.2)")
     add("--seed", type=int, help="seeds weights and batches")
     add("--trial_seed", type=int, help="seeds the splits")
     add("--hparams_seed", type=int, help="a draw of DomainBed's random search; 0 is the defaults")
     add("--skip_model_save", action="store_true")
-    add_skip_unreadable(parser)
+    add_reading(parser)
     add("--check_all_images", action="store_true", help="decode every image first, even past 50,000")
     add("--overwrite", action="store_true", help="discard the run that is in DIR")
     add("--workers", type=int, help="loader processes (default: by the number of cores)")
@@ -42,7 +42,8 @@ def run(args: argparse.Namespace) -> None:
     config = read_config(args.config) if "config" in args else {}
     if not isinstance(config.setdefault("hparams", {}), dict):
         raise DaermError(f"`hparams` in {args.config} must be a table of settings.")
-    flags["hparams"] = config["hparams"] | parse_json_object(flags.get("hparams", "{}"), "--hparams")
+    given = [parse_json_object(text, "--hparams") for text in flags.get("hparams", [])]
+    flags["hparams"] = {name: value for table in (config["hparams"], *given) for name, value in table.items()}
     if flags.keys() & {"steps", "epochs"}:
         config |= {"steps": None, "epochs": None}
     job = Job.read(config | flags)

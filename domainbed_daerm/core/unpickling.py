@@ -1,5 +1,6 @@
 """Reads torch's pickle files without running code from them."""
 
+import argparse
 import collections
 import pickle
 import types
@@ -23,7 +24,7 @@ def read_torch_file(path: str | Path) -> Any:
     try:
         _check_checksums(path)
         if _has_named_allow_list():
-            allowed: list[Any] = [np.dtype, *(type(np.dtype(name)) for name in _SCALAR_TYPES)]
+            allowed: list[Any] = [argparse.Namespace, np.dtype, *(type(np.dtype(name)) for name in _SCALAR_TYPES)]
             allowed += [(_NUMPY_SCALAR, name) for name in _SCALAR_NAMES]
             with torch.serialization.safe_globals(allowed):
                 return torch.load(path, map_location="cpu", weights_only=True)
@@ -57,6 +58,7 @@ class _RestrictedUnpickler(pickle.Unpickler):
         allowed = {
             "collections.OrderedDict": collections.OrderedDict,
             "torch._utils._rebuild_tensor_v2": torch._utils._rebuild_tensor_v2,
+            "argparse.Namespace": argparse.Namespace,  # training scripts save their flags beside the weights
             "torch.Size": torch.Size,
             "numpy.dtype": np.dtype,
             "_codecs.encode": lambda text, _: text.encode("latin1"),  # how pickle protocol 2 stores bytes

@@ -1,23 +1,22 @@
 """A dataset in memory: named domains that share one list of classes."""
 
-import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from ..settings.reading import Reading
 from .inputs import Inputs
 from .preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)
 class Domain:
-    """`labels` is (rows,), or (rows, k) padded with -1 for label sets. `is_train` is a split that the data fixes."""
+    """`labels` is (rows,), or (rows, k) padded with -1 for label sets. `splits` has each row's, if the data says."""
 
     name: str
     inputs: Inputs
     labels: np.ndarray
-    is_train: np.ndarray | None = None
+    splits: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -36,13 +35,19 @@ class Dataset:
     preprocessing: Preprocessing | None
     steps: int = 5001
     checkpoint_freq: int = 300
+    reading: Reading = field(default_factory=Reading)  # with the layout that was worked out
+    skipped: list[str] = field(default_factory=list)  # unreadable files
+    has_repeats: bool = False  # whether equal arrays are one image that a manifest listed several times
 
     @property
     def names(self) -> list[str]:
         return [domain.name for domain in self.domains]
 
+    @property
+    def is_split(self) -> bool:
+        return self.domains[0].splits is not None
 
-def ordered(names: Iterable[str]) -> list[str]:
-    """The distinct names in the order that numbers them: by value if all are integers, else as text."""
-    distinct = sorted(set(names))
-    return sorted(distinct, key=int) if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in distinct) else distinct
+    def repeats_images(self) -> bool:
+        """Whether one file stands in several rows, as a manifest with fixed splits may have it."""
+        rows = np.concatenate([domain.inputs.rows for domain in self.domains])
+        return self.has_repeats or (rows.dtype == object and len(set(rows)) < len(rows))

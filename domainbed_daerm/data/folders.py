@@ -1,32 +1,79 @@
-"""Image trees: `domain/class/image`, `class/image`, or just images."""
+"""Image trees: with levels for domains, splits and classes, with classes alone, or just images."""
 
+import dataclasses
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..core.errors import DaermError, listed
+from ..core.errors import DaermError, few, listed
 from ..core.progress import note
+from ..settings.reading import FirstReading, Reading
 from .images import EXTENSIONS
-from .listing import Listing, tidy
+from .layout import infer_layout
+from .listing import Listing
+from .names import SPLITS, TRAIN, WHOLE, split_in, tidy
 
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "lost+found", "icon\r"}
 _SYSTEM_NAMES |= {"$recycle.bin", "system volume information"}
 
 
-def read_domain_tree(root: Path) -> Listing:
-    listing = Listing()
-    for path, (domain, label) in _nested(root, ("domain", "class")):
-        listing.paths.append(path)
-        listing.labels.append((label,))
-        listing.domains.append(domain)
-    if empty := sorted({tidy(entry.name) for entry in _visible(root) if entry.is_dir()} - set(listing.domains)):
-        raise DaermError(f"The domain folder {root / empty[0]} holds no images. Fill it, or move it out of {root}.")
-    return listing
+def read_domain_tree(root: Path, reading: Reading) -> tuple[Listing, Reading]:
+    """Also returns `reading`, with the layout that was used."""
+    images, listing = _by_folder(root), Listing()
+    levels = reading.levels() if reading.layout else _layout(root, images, reading)
+    _refuse_strays(root, images, levels)
+    roles = [dict(zip(levels, folder)) for folder in images]
+    splits = _splits(roles) if "split" in levels else [None] * len(roles)
+    for paths, names, split in zip(images.values(), roles, splits):
+        if split != WHOLE:
+            listing.paths += paths
+            listing.labels += [names["class"]] * len(paths)
+            listing.domains += [names["domain"]] * len(paths)
+            listing.splits += [] if split is None else [split] * len(paths)
+    found = set(listing.domains)
+    parents = {Path(paths[0]).parents[len(folder) - levels.index("domain")] for folder, paths in images.items()}
+    empty = [e.path for parent in parents for e in _visible(parent) if e.is_dir() and tidy(e.name) not in found]
+    if empty:
+        raise DaermError(f"The domain folder {min(empty)} holds no images. Fill it, or move it out of {root}.")
+    return listing, dataclasses.replace(reading, layout="/".join(levels))
 
 
 def read_class_tree(root: Path) -> list[tuple[str, str]]:
     """(path, class) for each image."""
-    return [(path, label) for path, (label,) in _nested(root, ("class",))]
+    images = _by_folder(root)
+    _refuse_strays(root, images, ["class"])
+    names = {folder[0] for folder in images}
+    if min(map(len, images)) > 1 and (len(names) == 1 or all(split_in(name)[0] is not None for name in names)):
+        raise DaermError(f"The folders {few(names)} are not classes. Give the folder that holds one for each class.")
+    return [(path, folder[0]) for folder, paths in images.items() for path in paths]
+
+
+def _layout(root: Path, images: dict[tuple[str, ...], list[str]], reading: Reading) -> list[str]:
+    if not isinstance(reading, FirstReading):
+        return infer_layout(images)
+    try:
+        if (levels := infer_layout(images)) != ["domain", "class"]:
+            reading.suspect(f"{root} is read as domain/class, but looks like {'/'.join(levels)}.")
+    except DaermError as error:
+        reading.suspect(f"{root} is read as domain/class. {error}")
+    return ["domain", "class"]
+
+
+def _splits(roles: list[dict[str, str]]) -> list[int | None]:
+    """Each folder's split, or WHOLE for one to leave out."""
+    splits = [split_in(names["split"])[0] for names in roles]
+    if None in splits:
+        raise DaermError(
+            f"The folder {roles[splits.index(None)]['split']!r} is none of {few(SPLITS)}. Rename or move it."
+        )
+    if set(splits) == {WHOLE}:
+        return [None] * len(splits)
+    trained = {names["domain"] for names, split in zip(roles, splits) if split == TRAIN}
+    splits = [TRAIN if s == WHOLE and names["domain"] not in trained else s for names, s in zip(roles, splits)]
+    if whole := {names["split"] for names, split in zip(roles, splits) if split == WHOLE}:
+        note(f"Ignoring the folders {few(whole)}, which would repeat the splits beside them.")
+    return splits
 
 
 def find_images(root: Path) -> list[str]:
@@ -42,19 +89,27 @@ def find_images(root: Path) -> list[str]:
     if others:
         note(f"Ignoring {len(others)} files that are not named like images:{listed(others, limit=3)}")
     if not images:
-        raise DaermError(f"There are no images under {root}. Check the path.")
+        arrays = any(path.lower().endswith((".npy", ".npz")) for path in others)
+        fix = "Arrays must be in one .npz, as x, y and domain." if arrays else "Check the path."
+        raise DaermError(f"There are no images under {root}. {fix}")
     return images
 
 
-def _nested(root: Path, levels: tuple[str, ...]) -> Iterator[tuple[str, tuple[str, ...]]]:
-    for path in find_images(root):
-        parts = os.path.relpath(path, root).split(os.sep)
-        if len(parts) <= len(levels):
+def _by_folder(root: Path) -> dict[tuple[str, ...], list[str]]:
+    images: dict[tuple[str, ...], list[str]] = {}
+    for folder, paths in itertools.groupby(find_images(root), os.path.dirname):
+        images.setdefault(tuple(map(tidy, Path(folder).relative_to(root).parts)), []).extend(paths)
+    return images
+
+
+def _refuse_strays(root: Path, images: dict[tuple[str, ...], list[str]], levels: list[str]) -> None:
+    for folder, paths in images.items():
+        if len(folder) < len(levels):
+            missing = next(role for role in [*levels[len(folder) :], "class"] if role != "*")
             raise DaermError(
-                f"{path} is not inside a {levels[len(parts) - 1]} folder. "
-                f"Lay {root} out as {'/'.join(levels)}/image, or move that file."
+                f"{paths[0]} is not inside a {missing} folder. Lay {root} out as {'/'.join(levels)}/image, "
+                "or move that file."
             )
-        yield path, tuple(tidy(part) for part in parts[: len(levels)])
 
 
 def _visible(folder: str | Path) -> list[os.DirEntry[str]]:

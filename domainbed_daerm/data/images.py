@@ -4,17 +4,19 @@ import threading
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
-from ..core.errors import DaermError
-from ..core.progress import progress
+from ..core.errors import DaermError, listed
+from ..core.progress import note, progress
 
 MAX_PIXELS = 80_000_000
 # Includes formats that Pillow may not read, so that such files are reported and not passed over.
-_FORMATS = "jpg jpeg jpe jfif jp2 png gif bmp webp tif tiff ppm pgm pbm heic heif avif jxl dng cr2 nef"
-EXTENSIONS = frozenset(f".{extension}" for extension in _FORMATS.split())
+_FOREIGN = ("heic", "heif", "avif", "jxl", "dng", "cr2", "nef")
+_FORMATS = "jpg jpeg jpe jfif jp2 png gif bmp webp tif tiff ppm pgm pbm"
+EXTENSIONS = frozenset(f".{extension}" for extension in (*_FORMATS.split(), *_FOREIGN))
 
 
 class _RefuseTruncated:
@@ -49,6 +51,8 @@ def open_image(path: str) -> Image.Image:
         raise DaermError(f"{path}: larger than the limit of {MAX_PIXELS // 10**6} megapixels; shrink it") from error
     except Exception as error:  # decoders raise many types
         reason = getattr(error, "strerror", None) or f"not a readable image ({type(error).__name__})"
+        if (kind := str(path).rpartition(".")[2].lower()) in _FOREIGN and not getattr(error, "strerror", None):
+            reason = f"this Pillow cannot decode {kind.upper()} files; convert it to JPEG or PNG"
         raise DaermError(f"{path}: {reason}") from error
 
 
@@ -65,8 +69,8 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def find_unreadable(paths: Sequence[str]) -> dict[int, str]:
-    """Decode every file. Returns the fault of each that fails, by its position."""
+def unreadable(paths: Sequence[str], skip: bool) -> list[str]:
+    """Decode every file, and return those to leave out. Unless `skip`, any such file is an error."""
 
     def fault(path: str) -> str | None:
         try:
@@ -77,8 +81,30 @@ def find_unreadable(paths: Sequence[str]) -> dict[int, str]:
 
     with warnings.catch_warnings(), ThreadPoolExecutor(8) as pool:
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is lower
-        faults = progress(pool.map(fault, paths), "Checking images", total=len(paths), leave=False)
-        return {position: text for position, text in enumerate(faults) if text}
+        found = progress(pool.map(fault, paths), "Checking images", total=len(paths), leave=False)
+        faults = {path: text for path, text in zip(paths, found) if text}
+    if faults and not skip:
+        raise DaermError(
+            f"{len(faults)} of {len(paths)} images cannot be read:{listed(list(faults.values()))}\n"
+            "Repair or remove them, or pass --skip_unreadable."
+        )
+    if faults:
+        note(f"Skipping {len(faults)} unreadable images:{listed(list(faults.values()), limit=len(faults))}")
+    return list(faults)
+
+
+def dim_range(paths: Sequence[str]) -> str | None:
+    """Cameras save 8 or 12 bits in files of 16 or 32. One dark picture proves nothing, so this looks at many."""
+    peaks = []
+    for path in paths[:: max(len(paths) // 32, 1)]:
+        with suppress(OSError), Image.open(path) as image:
+            peaks += [np.asarray(image).max()] if image.mode.startswith("I") else []
+    if peaks and max(peaks) < 4096:
+        return (
+            f"The images' values run from 0 to {max(peaks)}, in files whose range is 0 to 65535, so they would be "
+            "nearly black. Scale them to that range, or save them with 8 bits."
+        )
+    return None
 
 
 def usual_side(paths: Sequence[str]) -> float:

@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -56,8 +56,14 @@ class TensorInputs(Inputs):
         return self.tensor.index_select(0, torch.from_numpy(self.rows[indices]))
 
 
-def in_batches(indices: np.ndarray) -> list[np.ndarray]:
-    return [indices[start : start + BATCH] for start in range(0, len(indices), BATCH)]
+def in_batches(indices: np.ndarray, size: int = BATCH) -> list[np.ndarray]:
+    return [indices[start : start + size] for start in range(0, len(indices), size)]
+
+
+def typical_size(sources: Sequence[Inputs]) -> float:
+    """The root mean square of some inputs of some of the sources."""
+    some = [source.read(np.arange(len(source))[:16]) for source in sources[:: -(-len(sources) // 16)]]
+    return float(torch.cat(some).double().square().mean().sqrt())
 
 
 def digest_of(batches: Iterable[Tensor]) -> str:

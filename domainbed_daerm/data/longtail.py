@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..core.errors import DaermError
-from .domains import ordered
+from .names import ordered
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Manifests: a CSV or TSV with the columns path, label and domain."""
+"""Manifests: a CSV or TSV with a row for each image."""
 
 import csv
 import functools
@@ -6,95 +6,113 @@ import io
 import itertools
 import os
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ..core.errors import DaermError
+from ..core.errors import DaermError, few
+from ..settings.reading import FirstReading, Reading
 from ..storage.atomic import replacing
-from .listing import Listing, tidy
-from .text import as_cell, from_cell, read_text
+from .listing import Listing
+from .locator import Locator
+from .names import tidy
+from .split_column import splits_from
+from .text import as_cell, from_cell
 
-LABEL_SEPARATOR = "|"
 _HEADER_WITHIN = 50
-# `labels` holds a set of labels per row, joined by LABEL_SEPARATOR.
+_NEEDED = ("path", "label", "domain")
 _COLUMNS = {
     "path": ("path", "filepath", "imagepath", "filename", "file", "image"),
-    "label": ("label", "labels", "class"),
+    "label": ("label", "labels", "class"),  # `labels` holds a set of labels per row
     "domain": ("domain",),
+    "is_train": ("istrain",),
+    "split": ("split", "subset", "partition", "set", "usage", "phase"),
 }
-_TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
-def read_manifest(path: Path) -> Listing:
-    text = read_text(path)
+def read_manifest(text: str, file: Path, reading: Reading) -> Listing:
     try:
-        return _parse(text, path)
+        return _parse(io.StringIO(text, newline=""), file, reading)
     except csv.Error as error:
-        raise DaermError(f"{path} is not valid CSV ({error}). Check its quotation marks.") from error
+        raise DaermError(f"{file} is not valid CSV ({error}). Check its quotation marks.") from error
 
 
 def write_manifest(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    def text(cell: object) -> str:  # a file's name need not be UTF-8, but the CSV must
+        return as_cell(os.fsencode(str(cell)).decode("utf-8", "backslashreplace"))
+
     with replacing(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
-        writer.writerows([as_cell(str(cell)) for cell in row] for row in itertools.chain([header], rows))
+        writer.writerows(map(text, row) for row in itertools.chain([header], rows))
 
 
-def _parse(text: str, path: Path) -> Listing:
-    lines = io.StringIO(text, newline="")
-    delimiter, header, skipped = _find_header(lines, path)
-    at = {role: next(header.index(n) for n in names if n in header) for role, names in _COLUMNS.items()}
-    if "istrain" in header:
-        at["is_train"] = header.index("istrain")
+def _parse(lines: io.StringIO, file: Path, reading: Reading) -> Listing:
+    named = reading.named_columns()
+    delimiter, header, at, skipped = _find_header(lines, file, {k.removesuffix("s"): v for k, v in named.items()})
     if repeated := [header[i] for i in at.values() if header.count(header[i]) > 1]:
-        raise DaermError(f"{path} has two columns named {repeated[0]!r}. Remove or rename one.")
-    separator = LABEL_SEPARATOR if header[at["label"]] == "labels" else None
-    # Cached, so that a million rows share a few objects.
-    name_of = functools.cache(tidy)
-    labels_of = functools.cache(
-        lambda cell: tuple(sorted({tidy(name) for name in (cell.split(separator) if separator else [cell])} - {""}))
-    )
-    locate, listing, first_line = _Locator(path.parent), Listing(), dict[str, int]()
+        raise DaermError(f"{file} has two columns named {repeated[0]!r}. Remove or rename one.")
+    name_of = functools.cache(lambda cell: tidy(from_cell(cell.strip())))  # so that a million rows share few objects
+    columns: dict[str, list[str]] = {role: [] for role in at}
+    listing, locate, width = Listing(), Locator(file.parent), len(header)
+    cells = [(columns[role].append, i) for role, i in at.items() if role != "path"]
     for line, row in _rows(lines, delimiter, skipped):
-        where = f"{path}, line {line}"
-        if any(cell.strip() for cell in row[len(header) :]):
-            raise DaermError(f"{where} has more cells than the header. Put values with {delimiter!r} in quotes.")
-        cells = {role: from_cell(row[i].strip()) if i < len(row) else "" for role, i in at.items()}
-        if cells["domain"].lower() == "domain" and _keys(row)[: len(header)] == header:
+        if len(row) > width and "".join(row[width:]).strip():
+            raise DaermError(f"{file}, line {line} has more cells than the header. Quote values with {delimiter!r}.")
+        row += [""] * (width - len(row))
+        if _key(row[at["domain"]]) == header[at["domain"]] and list(map(_key, row[:width])) == header:
             continue  # files that were joined repeat their header
-        if not all(cells.values()) or not labels_of(cells["label"]):
-            role = next((role for role, cell in cells.items() if not cell), "label")
-            raise DaermError(f"{where} has no {role}. Fill it in, or delete the row.")
-        file = locate(cells["path"])
-        if first_line.setdefault(file, line) != line:
+        columns["path"].append(from_cell(row[at["path"]].strip()))
+        listing.lines.append(line)
+        for append, i in cells:
+            append(name_of(row[i]))
+    if not listing.lines:
+        raise DaermError(f"{file} has a header but no rows. Add one row per image.")
+    listing.files, listing.has_sets = [file] * len(listing.lines), "labels" in named or header[at["label"]] == "labels"
+    for role in _NEEDED:
+        empty = {
+            cell for cell in set(columns[role]) if not cell.strip("| " if role == "label" and listing.has_sets else "")
+        }
+        if rows := [row for row, cell in enumerate(columns[role]) if cell in empty] if empty else []:
             raise DaermError(
-                f"{where} repeats the image of line {first_line[file]}, so it could be both trained on and scored. "
-                f"Keep one row. For several labels, name the column `labels` and join them with {LABEL_SEPARATOR!r}."
+                f"{listing.where(rows[0])} has no {role} ({len(rows)} rows in all). Fill in or delete them."
             )
-        listing.paths.append(file)
-        listing.labels.append(labels_of(cells["label"]))
-        listing.domains.append(name_of(cells["domain"]))
-        if "is_train" in cells:
-            if cells["is_train"].lower() not in _TRUTH:
-                raise DaermError(f"{where}: is_train is {cells['is_train']!r}. Write true or false.")
-            listing.is_train.append(_TRUTH[cells["is_train"].lower()])
-    if not listing.paths:
-        raise DaermError(f"{path} has a header but no rows. Add one row per image.")
+    listing.paths, listing.labels, listing.domains = (
+        list(map(locate, columns["path"])),
+        columns["label"],
+        columns["domain"],
+    )
+    is_sure = "split" in named or ("split" in at and header[at["split"]] == "split")
+    split = columns.get("split")
+    if split and is_sure and isinstance(reading, FirstReading):
+        reading.suspect(f"The split column of {file} is ignored, so test rows are trained on.")
+    split = None if isinstance(reading, FirstReading) else split
+    listing.splits = splits_from(split, columns.get("is_train"), listing.where, is_sure)
     return listing
 
 
-def _keys(row: list[str]) -> list[str]:
-    return [re.sub(r"[\W_]", "", cell.lower()) for cell in row]
+@functools.lru_cache(4096)
+def _key(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell.lower())
 
 
-def _find_header(lines: io.StringIO, path: Path) -> tuple[str, list[str], int]:
+def _find_header(lines: io.StringIO, file: Path, named: dict[str, str]) -> tuple[str, list[str], dict[str, int], int]:
     """Reads up to and including the header. Titles and blank rows may come before it."""
+    wanted = {role: tuple(filter(None, [_key(named[role])])) if role in named else v for role, v in _COLUMNS.items()}
+    needed, closest = {*_NEEDED, *(role for role, name in named.items() if name)}, (0, 0, [""], set[str]())
     for number, line in enumerate(itertools.islice(lines, _HEADER_WITHIN), start=1):
         for delimiter in ",\t;|":
-            header = _keys(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
-            if all(any(name in header for name in names) for names in _COLUMNS.values()):
-                return delimiter, header, number
-    raise DaermError(f"{path} has no header with the columns path, label and domain. Make that its first row.")
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            header = list(map(_key, cells))
+            found = {role: [header.index(name) for name in names if name in header] for role, names in wanted.items()}
+            at = {role: places[0] for role, places in found.items() if places}
+            if needed <= at.keys():
+                return delimiter, header, at, number
+            closest = max(closest, (len(at), len(cells), cells, set(at)), key=lambda candidate: candidate[:2])
+    missing = sorted(needed - closest[3])
+    raise DaermError(
+        f"{file} has no header with a column for {' or '.join(missing)}. The columns found are "
+        f"{few([cell for cell in closest[2] if cell], 30) or 'none'}. Name the right ones, as in "
+        f"--columns {','.join(f'{role}=NAME' for role in missing)}"
+    )
 
 
 def _rows(lines: io.StringIO, delimiter: str, skipped: int) -> Iterator[tuple[int, list[str]]]:
@@ -103,22 +121,3 @@ def _rows(lines: io.StringIO, delimiter: str, skipped: int) -> Iterator[tuple[in
     for row in reader:
         if "".join(row).strip():
             yield skipped + reader.line_num, row
-
-
-class _Locator:
-    """Turns a manifest's paths into this machine's. Plain ASCII paths never touch the disk."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = os.path.realpath(folder)  # so that ".." means what it does on disk
-
-    def __call__(self, written: str) -> str:
-        path = os.path.normpath(os.path.join(self.folder, written))
-        if (written.isascii() and "\\" not in written and written[1:2] != ":") or os.path.exists(path):
-            return path
-        parts = written.replace("\\", "/").split("/")
-        # C:\photos\a\b.jpg was written on another machine: look for its longest tail beside the manifest.
-        foreign = bool(re.match(r"[A-Za-z]:[\\/]|\\\\", written))
-        tails = ["/".join(parts[i:]).lstrip("/") for i in range(1, len(parts))] if foreign else ["/".join(parts)]
-        forms = (unicodedata.normalize(form, tail) for tail in tails for form in ("NFC", "NFD"))
-        candidates = [os.path.normpath(os.path.join(self.folder, tail)) for tail in forms]
-        return next((c for c in candidates if os.path.exists(c)), path if foreign else candidates[0])

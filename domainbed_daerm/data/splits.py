@@ -1,22 +1,30 @@
 """Which domains train, validate and test, and each one's `in` and `out` split."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..core.errors import DaermError, choices_hint
+from ..core.errors import DaermError, choices_hint, few
+from ..core.progress import note
 from ..core.seeding import seed_of
 from .domains import Dataset, Domain
-from .listing import tidy
+from .names import TEST, TRAIN, VAL, tidy
+
+HOLDOUT = 0.2
 
 
 @dataclass(frozen=True)
 class Splits:
-    """`ins` and `outs` go by environment index. A training domain's position is its place in `train`."""
+    """`ins` and `outs` go by environment index. A training domain's position is its place in `train`.
+
+    `tests` are the training domains' test rows, if the data has any. They are scored, and never select a model.
+    """
 
     ins: list[Domain]
     outs: list[Domain]
+    tests: dict[int, Domain]
     train: list[int]
     validation: list[int]
     test: list[int]
@@ -25,11 +33,23 @@ class Splits:
     def of(cls, dataset: Dataset, validation: list[int], test: list[int], fraction: float, trial_seed: int) -> "Splits":
         if both := set(validation) & set(test):
             raise DaermError(f"Domain {dataset.names[min(both)]!r} is both a validation and a test domain. Choose one.")
-        train = [env for env in range(len(dataset.domains)) if env not in validation + test]
-        if not train:
+        roles = [TEST if env in test else VAL if env in validation else TRAIN for env in range(len(dataset.domains))]
+        if TRAIN not in roles:
             raise DaermError("No domain is left to train on. Hold out fewer.")
-        pairs = [_split(d, env, env in train, fraction, trial_seed) for env, d in enumerate(dataset.domains)]
-        return cls([pair[0] for pair in pairs], [pair[1] for pair in pairs], train, validation, test)
+        pairs, tests = list(zip(dataset.domains, roles)), {}
+        if unfit := [d.name for d, role in pairs if d.splits is not None and d.splits.min() > role]:
+            raise DaermError(
+                f"The domains {few(unfit, 50)} have no rows for their role: only train rows are trained on, and test "
+                "rows never select a model. Hold them out with --test_envs, or those of val rows with --val_envs."
+            )
+        rows = [_rows(domain, role, fraction, trial_seed, env) for env, (domain, role) in enumerate(pairs)]
+        if small := [domain for domain, both in zip(dataset.domains, rows) if min(map(len, both)) == 0]:
+            raise DaermError(f"{too_small(small)} Add inputs, change --holdout_fraction, or pass --skip_small_domains.")
+        for env, (domain, role) in enumerate(pairs):
+            if role == TRAIN and domain.splits is not None and TEST in domain.splits:
+                tests[env] = domain.take(np.flatnonzero(domain.splits == TEST))
+        ins, outs = ([domain.take(both[side]) for domain, both in zip(dataset.domains, rows)] for side in (0, 1))
+        return cls(ins, outs, tests, [env for env, role in enumerate(roles) if role == TRAIN], validation, test)
 
 
 def holdout(size: int, fraction: float, trial_seed: int, env: int) -> tuple[np.ndarray, np.ndarray]:
@@ -38,19 +58,39 @@ def holdout(size: int, fraction: float, trial_seed: int, env: int) -> tuple[np.n
     return order[cut:], order[:cut]
 
 
-def _split(domain: Domain, env: int, trained: bool, fraction: float, trial_seed: int) -> tuple[Domain, Domain]:
-    if domain.is_train is None:
-        inside, outside = holdout(len(domain), fraction, trial_seed, env)
-        fix = "Add inputs, or change --holdout_fraction."
-    else:
-        order, _ = holdout(len(domain), 0, trial_seed, env)
-        inside, outside = order[domain.is_train[order]], order[~domain.is_train[order]]
-        if not trained:  # scored on its test rows, with a prototype from the others
-            inside, outside = outside, inside
-        fix = "Give it rows with is_train true and rows with is_train false."
-    if len(inside) == 0 or len(outside) == 0:
-        raise DaermError(f"Domain {domain.name!r} has {len(domain)} inputs, leaving one of its splits empty. {fix}")
-    return domain.take(inside), domain.take(outside)
+def _rows(domain: Domain, role: int, fraction: float, trial_seed: int, env: int) -> tuple[np.ndarray, np.ndarray]:
+    """A held-out domain is scored on its last split that its role allows, with a prototype from the other rows."""
+    order = holdout(len(domain), 0, trial_seed, env)[0]
+    if domain.splits is not None:
+        order = order[domain.splits[order] <= max(role, VAL)]
+        last = domain.splits[order] == domain.splits[order].max(initial=0)
+        if not last.all():
+            return (order[~last], order[last]) if role == TRAIN else (order[last], order[~last])
+    cut = int(len(order) * fraction)
+    return order[cut:], order[:cut]
+
+
+def too_small(domains: list[Domain]) -> str:
+    named = ", ".join(f"{domain.name!r} ({len(domain)})" for domain in domains)
+    return f"{len(domains)} domains have so few inputs that it leaves one of their splits empty: {named}."
+
+
+def small_domains(dataset: Dataset, fraction: float) -> list[Domain]:
+    def is_small(domain: Domain) -> bool:
+        role = TRAIN if domain.splits is None else int(domain.splits.min())
+        return min(map(len, _rows(domain, role, fraction, 0, 0))) == 0
+
+    return list(filter(is_small, dataset.domains))
+
+
+def without_small_domains(dataset: Dataset, fraction: float) -> Dataset:
+    small = small_domains(dataset, fraction)
+    if len(small) == len(dataset.domains):
+        raise DaermError(f"{too_small(small)} That is all of them. Check which column or level names the domains.")
+    if small:
+        note(f"{too_small(small)} They are left out.")
+    names = {domain.name for domain in small}
+    return dataclasses.replace(dataset, domains=[domain for domain in dataset.domains if domain.name not in names])
 
 
 def find_domains(wanted: Sequence[str | int], names: list[str]) -> list[int]:

@@ -1,6 +1,5 @@
-"""A sweep's commands: what they say, their order, and their folders before and after an attempt."""
+"""A sweep's commands: what they say, their order, and their errors."""
 
-import itertools
 import re
 import shlex
 import sys
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-TRAIN_MODULE = "domainbed.scripts.train"
+TRAIN_MODULE, LOG_NAME = "domainbed.scripts.train", "launcher.log"
 _SRUN_EPILOGUE = re.compile(r"srun: (error: .*Exited with exit code|launch/slurm|Terminating)")
 _DECIDE_PRETRAINING = ("dataset", "data_dir", "trial_seed", "test_envs", "holdout_fraction", "hparams")
 
@@ -58,12 +57,6 @@ class Command:
 
     def is_done(self) -> bool:
         return self.folder is not None and (self.folder / "done").exists()
-
-    def set_partial_records_aside(self) -> None:
-        """DomainBed appends to results.jsonl, and collect_results counts unfinished jobs like finished ones."""
-        if self.folder is not None and not self.is_done() and (self.folder / "results.jsonl").exists():
-            names = (self.folder / f"results.attempt{n}.jsonl" for n in itertools.count(1))
-            (self.folder / "results.jsonl").rename(next(path for path in names if not path.exists()))
 
     def release(self) -> None:
         """Remove the folder if the job never started, so that the next `sweep launch` picks it up."""

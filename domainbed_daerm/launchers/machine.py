@@ -18,26 +18,30 @@ _SMALL_JOB, _MNIST_JOB, _LARGE_JOB = 1 * _GIB, 4 * _GIB, 16 * _GIB
 @dataclass(frozen=True)
 class Slot:
     threads: int
+    cores: int
     gpu: str | None
 
     def environment(self) -> dict[str, str]:
-        workers = self.threads - 1 if self.gpu is None else max(self.threads // 2, 1)
+        workers = self.cores - 1 if self.gpu is None else max(self.cores // 2, 1)
         return {
-            "OMP_NUM_THREADS": str(self.threads),
-            "MKL_NUM_THREADS": str(self.threads),
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(self.threads),
+            "MKL_NUM_THREADS": os.environ.get("MKL_NUM_THREADS") or str(self.threads),
             WORKERS_VARIABLE: os.environ.get(WORKERS_VARIABLE) or str(workers),
             **({} if self.gpu is None else {"CUDA_VISIBLE_DEVICES": self.gpu}),
         }
 
 
 def slots_for(jobs: list[Command], gpus: list[str], cores: int, memory: int) -> list[Slot]:
-    """One job per GPU, or else per core as far as memory allows. DAERM_JOBS overrides the count."""
+    """One job per GPU, or else per core as far as memory allows. DAERM_JOBS and OMP_NUM_THREADS win."""
     wanted = os.environ.get("DAERM_JOBS")
     if wanted and not (wanted.isdecimal() and int(wanted) > 0):
         raise DaermError(f"DAERM_JOBS must be a number of jobs, 1 or more, not {wanted!r}.")
     need = max(_memory_needed(dataset) for dataset in {job.flags.get("dataset", "RotatedDigits") for job in jobs})
-    count = min(int(wanted) if wanted else len(gpus) or max(min(cores, memory // need), 1), len(jobs))
-    return [Slot(max(cores // count, 1), gpus[i % len(gpus)] if gpus else None) for i in range(count)]
+    own = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    threads = int(own) if own.isdecimal() else 0
+    count = min(int(wanted) if wanted else len(gpus) or max(min(cores // (threads or 1), memory // need), 1), len(jobs))
+    share = max(cores // count, 1)
+    return [Slot(threads or share, share, gpus[i % len(gpus)] if gpus else None) for i in range(count)]
 
 
 def slots_here(jobs: list[Command]) -> list[Slot]:

@@ -26,15 +26,14 @@ from ..core.processes import end_with_parent, reuse_freed_memory
 from ..core.progress import progress
 from ..method.algorithms.registry import registered
 from ..plugin.registration import register
-from .commands import TRAIN_MODULE, Command, in_two_waves, last_error, report_failures
+from .attempt import Attempt
+from .commands import LOG_NAME, TRAIN_MODULE, Command, in_two_waves, last_error, report_failures
 from .machine import Slot, slots_here
-
-LOG_NAME = "launcher.log"
 
 
 @dataclass
-class _Attempt:
-    job: Command
+class _Running:
+    attempt: Attempt
     slot: Slot
     log: Path
 
@@ -44,7 +43,7 @@ class Scheduler:
         first, second = in_two_waves([job for job in jobs if not job.is_done()])
         self.waiting = collections.deque(first + second)
         self.free, self.scratch, self.parent = slots, scratch, parent
-        self.running: dict[int, _Attempt] = {}
+        self.running: dict[int, _Running] = {}
         self.failures: list[tuple[Command, str]] = []
         self.retried: set[Command] = set()
         self.stopping = False
@@ -57,8 +56,8 @@ class Scheduler:
             with progress(None, f"Jobs ({len(self.free)} at a time)", total=len(self.waiting), smoothing=0.1) as bar:
                 while (self.waiting or self.running) and not self.stopping and os.getppid() == self.parent:
                     while self.waiting and self.free:
-                        self._start(self.waiting.popleft())
-                    pid, status = os.waitpid(-1, os.WNOHANG)
+                        bar.update(not self._start(self.waiting.popleft()))
+                    pid, status = os.waitpid(-1, os.WNOHANG) if self.running else (0, 0)
                     if pid in self.running:
                         bar.update(self._finish(pid, os.waitstatus_to_exitcode(status)))
                         bar.set_postfix(failed=len(self.failures), refresh=False)
@@ -67,8 +66,9 @@ class Scheduler:
         finally:
             self._abandon()
 
-    def _start(self, job: Command) -> None:
-        job.set_partial_records_aside()
+    def _start(self, job: Command) -> bool:
+        if not (attempt := Attempt(job)).begin():
+            return False
         log = job.folder / LOG_NAME if job.folder else self.scratch / f"{time.monotonic_ns()}.log"
         slot, scheduler = self.free.pop(), os.getpid()
         pid = os.fork()
@@ -76,17 +76,18 @@ class Scheduler:
             _be_the_job(job, slot, log, scheduler)
         with suppress(OSError):
             os.setpgid(pid, pid)  # the child does this too; whichever is first closes the race with a kill
-        self.running[pid] = _Attempt(job, slot, log)
+        self.running[pid] = _Running(attempt, slot, log)
+        return True
 
     def _finish(self, pid: int, code: int) -> int:
         """Returns 1 if the job is over, or 0 if it will run again."""
-        attempt = self.running.pop(pid)
-        job = attempt.job
+        ended = self.running.pop(pid)
+        job = ended.attempt.job
         _kill_group(pid)  # its loader workers
-        self.free.append(attempt.slot)
+        ended.attempt.end()
+        self.free.append(ended.slot)
         if code == 0 or job.is_done():
             return 1
-        job.set_partial_records_aside()
         # A signal, such as that for lack of memory, may not come again. An exception would.
         if code < 0 and job not in self.retried:
             self.retried.add(job)
@@ -94,16 +95,16 @@ class Scheduler:
             return 0
         cause = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
         with suppress(OSError):
-            if shutil.disk_usage(attempt.log.parent).free == 0:  # then the log could not take the error
+            if shutil.disk_usage(ended.log.parent).free == 0:  # then the log could not take the error
                 cause += ", on a full disk"
-        self.failures.append((job, f"{cause}: {last_error(attempt.log)}".rstrip(": ")))
+        self.failures.append((job, f"{cause}: {last_error(ended.log)}".rstrip(": ")))
         return 1
 
     def _abandon(self) -> None:
-        for pid, attempt in self.running.items():
+        for pid, running in self.running.items():
             _kill_group(pid)
             os.waitpid(pid, 0)
-            attempt.job.set_partial_records_aside()
+            running.attempt.end()
         for job in self.waiting:
             job.release()
 

@@ -25,6 +25,7 @@ class SlurmConfig:
     time_min: int = declare(720, ge=1)
     max_running: int = declare(64, ge=1)
     array_size: int = declare(0, ge=0)  # 0: ask the cluster
+    max_queued: int = declare(0, ge=0)  # 0: ask the cluster
     wait: bool = False
     setup: list[str] = field(default_factory=list)  # shell lines to run before each job
     sbatch: dict[str, Any] = field(default_factory=dict)  # any other sbatch options
@@ -45,11 +46,14 @@ class SlurmConfig:
         """For submitit's SlurmExecutor. A size of 0 leaves the choice to the cluster."""
         optional = {name: getattr(self, name) for name in ("partition", "account", "qos", "constraint")}
         optional |= {"gpus_per_node": self.gpus, "mem": self.mem_gb and f"{self.mem_gb}G"}
+        cpus = self.sbatch.get("cpus-per-task") or self.sbatch.get("cpus_per_task") or self.cpus
         return {
             **{name: value for name, value in optional.items() if value},
             "job_name": "daerm",
             "time": self.time_min,
             "cpus_per_task": self.cpus,
+            # Since Slurm 22.05, srun does not inherit it.
+            "srun_args": [f"--cpus-per-task={cpus}"],
             "array_parallelism": self.max_running,
             "setup": self.setup,
             "stderr_to_stdout": True,

@@ -1,5 +1,6 @@
 """Pretrained backbones from timm, by name or from a local weights file."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -123,11 +124,14 @@ def _read_weights(path: Path) -> dict[str, Tensor]:
         state = state.get("state_dict", state.get("model", state))
     if not isinstance(state, dict) or not state or not all(isinstance(v, Tensor) for v in state.values()):
         raise DaermError(f"backbone_weights: {path} holds no state dict. Save one with model.state_dict().")
-    return {key.removeprefix("module."): value for key, value in state.items()}
+    return {key.removeprefix("module.").removeprefix("_orig_mod."): value for key, value in state.items()}
 
 
 def _check_same_layers(model: Any, state: dict[str, Tensor], problem: str) -> None:
     # timm may load leniently once the classifier is cut off, which would leave layers untrained in silence.
+    # It also renames the layers of a model's first publisher, and drops those that only pretraining used.
+    convert = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None)
+    state = convert(dict(state), model) if convert else state
     classifier = model.pretrained_cfg.get("classifier") or ()
     head = (classifier,) if isinstance(classifier, str) else tuple(classifier)
     missing = {key for key, _ in model.named_parameters()} - state.keys()

@@ -10,9 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..core.devices import device_of
-from ..core.errors import DaermError
+from ..core.errors import DaermError, explaining_lack_of_memory
 from ..core.processes import reuse_freed_memory
 from ..data.feed import Feed
+from ..data.inputs import typical_size
 from ..data.support import Support
 from ..method.algorithms import registry
 from ..method.algorithms.base import Minibatches
@@ -21,6 +22,7 @@ from ..settings.declared import DECLARED, LOOP, Settings, names_in
 from ..storage.keeper import Keeper
 from . import bridge
 from .bridge import Environment
+from .fit import misfit
 from .hparams_registry import fit_defaults_to_network
 from .inputs import inputs_of
 from .networks import record_normalisation
@@ -50,6 +52,7 @@ class Bridged(ERM):
         hparams = {**self.stated_defaults(True), **self.hparams, **ours, **in_embedding}
         return networks.Featurizer(self.input_shape, hparams)
 
+    @explaining_lack_of_memory()
     def update(self, minibatches: Minibatches, unlabeled: Any = None) -> dict[str, float]:
         if self._environments is None:
             self.check_count(minibatches)
@@ -61,7 +64,7 @@ class Bridged(ERM):
 
     def predict(self, x: Tensor) -> Tensor:
         if self.scoring is None and bridge.in_stock_script():
-            raise bridge.misfit("it evaluates without misc.accuracy on a FastDataLoader, so the domain is unknown")
+            raise misfit("it evaluates without misc.accuracy on a FastDataLoader, so the domain is unknown")
         return super().predict(x)
 
     @contextmanager
@@ -106,6 +109,7 @@ class Bridged(ERM):
         label = f"{len(sources)} domains, {sum(map(len, sources))} inputs of shape {self.input_shape}"
         label += f" ({args.dataset}, trial {args.trial_seed}, test_envs {args.test_envs})" if args else ""
         self.prepare(Feed(sources, device_of(self.network), environments[0].workers), Keeper(label))
+        self.status.input_size = typical_size(sources)
         self.status.classes = [str(name) for name in getattr(whole, "classes", [])]
         if dataclasses.is_dataclass(getattr(whole, "preprocessing", None)):
             self.status.preprocessing = dataclasses.asdict(whole.preprocessing)

@@ -5,6 +5,7 @@ split came from, which split each loader reads, and which loader `misc.accuracy`
 nothing from order or indices: a minibatch belongs to the loader that produced those very values.
 """
 
+import errno
 import functools
 import inspect
 import json
@@ -24,6 +25,7 @@ from ..core.errors import DaermError
 from ..core.processes import WORKERS_VARIABLE
 from ..core.seeding import seeded
 from ..settings.declared import DECLARED
+from .fit import misfit
 
 
 @dataclass(eq=False)
@@ -39,13 +41,6 @@ class Environment:
 
 _training_loaders: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # in order of creation
 _misfits: list[str] = []
-
-
-def misfit(reason: str) -> DaermError:
-    return DaermError(
-        f"This DomainBed checkout does not fit domainbed-daerm: {reason}. Prototypes could come from the wrong "
-        "data, so the job stops. Use an unmodified checkout (commit b93c22a is tested)."
-    )
 
 
 def check_fit() -> None:
@@ -184,9 +179,24 @@ def _accuracy(call: Callable[[], Any], arguments: dict[str, Any]) -> Any:
     if scoring is None and hasattr(algorithm, "by_hand") and in_stock_script():
         raise misfit("it does not take its algorithm from algorithms.get_algorithm_class")
     if scoring is None:
-        return call()
-    with scoring(environment):
-        return call()
+        accuracy = call()
+    else:
+        with scoring(environment):
+            accuracy = call()
+    if in_stock_script() and all(map(_is_deleted, (sys.stdout, sys.stderr))):
+        raise DaermError(
+            "This job's folder was deleted while it ran, as `sweep delete_incomplete` does to a live sweep. It stops, "
+            "since it would end as done with part of its records. Launch the sweep again."
+        )
+    return accuracy
+
+
+def _is_deleted(stream: Any) -> bool:
+    """Whether the log to which DomainBed copies this stream is gone. It holds that open from the start."""
+    try:
+        return hasattr(stream, "file") and os.fstat(stream.file.fileno()).st_nlink == 0
+    except OSError as error:
+        return error.errno in (errno.ESTALE, errno.ENOENT)  # deleted from another node
 
 
 def _batches(sample: Any, workers: int) -> Iterator[Any]:

@@ -17,7 +17,7 @@ from ..data.files import ImageFiles
 from ..data.preprocessing import Preprocessing
 from ..data.sources import open_dataset
 from ..storage import catalog
-from .networks import job_settings, record_normalisation
+from .networks import job_settings, record_normalisation, without_theirs
 
 
 class DomainView(torch.utils.data.Dataset):
@@ -44,7 +44,7 @@ class DomainView(torch.utils.data.Dataset):
 def _open(self: Any, root: str | None, test_envs: Sequence[int], hparams: Mapping[str, Any]) -> None:
     name = type(self).__name__
     # Its images were checked when it was added.
-    dataset = open_dataset(name, job_settings(hparams), check=lambda paths: [])
+    dataset = open_dataset(name, job_settings(hparams))
     if strays := [env for env in test_envs if not 0 <= env < len(dataset.domains)]:
         raise DaermError(f"{name} has no environment {strays[0]}. --test_envs takes 0 to {len(dataset.domains) - 1}.")
     self.input_shape, self.num_classes = dataset.input_shape, len(dataset.classes)
@@ -60,7 +60,7 @@ def _normalising(original: Any) -> Any:
     @functools.wraps(original)
     def initialise(self: Any, root: str, test_envs: Sequence[int], hparams: Mapping[str, Any]) -> None:
         original(self, root, test_envs, hparams)
-        finish = Preprocessing.of(self.input_shape, job_settings(hparams)).finish
+        finish = Preprocessing.of(self.input_shape, job_settings(without_theirs(hparams))).finish
         for domain in self.datasets:
             domain.tensors = finish(domain.tensors[0]), *domain.tensors[1:]
 

@@ -1,5 +1,6 @@
 """Our entries in DomainBed's hyperparameter registry."""
 
+import copy
 import functools
 import sys
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,9 @@ from ..method.algorithms.registry import registered
 from ..networks.choice import is_pretrained
 from ..settings.declared import ADAPTIVE, DECLARED, data_settings, names_in
 from ..storage import catalog
-from .bridge import given_hparams, misfit
+from .bridge import given_hparams
+from .fit import misfit
+from .networks import without_theirs
 
 Entries = dict[str, tuple[Any, Any]]  # each setting's default and draw
 MLP = ("mlp_width", "mlp_depth", "mlp_dropout")
@@ -20,17 +23,16 @@ _STAND_IN = {False: "RotatedMNIST", True: "a dataset for a pretrained network"}
 
 
 def extend(module: ModuleType) -> None:
-    original = getattr(module, "_hparams", None)
-    if original is None:
-        return  # our algorithms still fill in their own defaults
+    original = module._hparams
 
     @functools.wraps(original)
-    def hparams(algorithm: str, dataset: str, random_seed: int, *args: Any, **kwargs: Any) -> Entries:
+    def hparams(algorithm: str, dataset: str, *args: Any, **kwargs: Any) -> Entries:
         def stock(name: str, like: str) -> Entries:
-            return original(name, like, random_seed, *args, **kwargs)
+            # A copy, since early checkouts pass a RandomState in place of a seed.
+            return original(name, like, *copy.deepcopy(args), **copy.deepcopy(kwargs))
 
         kind, given = _our_class(algorithm), given_hparams()
-        wanted = data_settings({**(kind.stated_defaults(True) if kind else {}), **given})
+        wanted = data_settings({**(kind.stated_defaults(True) if kind else {}), **without_theirs(given)})
         shape, like = _shape_of(dataset, wanted.image_size), dataset
         if shape is not None:
             like = _STAND_IN[is_pretrained(shape, wanted.backbone)]
@@ -41,7 +43,7 @@ def extend(module: ModuleType) -> None:
             # The baseline's entries make the draws equal, one for one. Any that the checkout has for this name win.
             generic = stock("", like)
             own = {name: entry for name, entry in entries.items() if entry != generic.get(name)}
-            entries = _with_ours(kind, stock(kind.baseline, like), random_seed) | own
+            entries = _with_ours(kind, stock(kind.baseline, like), _seed_in([*args, *kwargs.values()][0])) | own
         extras = {"digits_as_images": False} if dataset == "RotatedDigits" else {}
         if like == _STAND_IN[False]:
             extras |= {name: DECLARED[name].default for name in MLP}
@@ -63,6 +65,10 @@ def fit_defaults_to_network(kind: type[ERM], input_shape: Sequence[int], hparams
         if name in hparams and hparams[name] == wrong[name] != right[name]:
             hparams[name] = right[name]
             print(f"For this network, {name} is {right[name]}.")
+
+
+def _seed_in(source: Any) -> int:
+    return copy.deepcopy(source).randint(2**31) if hasattr(source, "randint") else source
 
 
 def _our_class(name: str) -> Any:

@@ -11,13 +11,21 @@ from ..method.algorithms.registry import reject_typos
 from ..networks.backbones import freeze_statistics
 from ..networks.choice import is_large, is_large_colour, make_backbone
 from ..settings.declared import ANY_JOB, DECLARED, Settings, data_settings, names_in
+from .fit import NEEDS, imported_package, words
 
 _DOMAINBED_SIZES = ((28, 28), (32, 32), (224, 224))
 
 
 def job_settings(hparams: Mapping[str, Any]) -> Settings:
-    reject_typos(hparams, names_in(ANY_JOB))
+    theirs = words(imported_package(), *NEEDS)
+    reject_typos(hparams.keys() - theirs, names_in(ANY_JOB))
     return data_settings(hparams)
+
+
+def without_theirs(hparams: Mapping[str, Any]) -> dict[str, Any]:
+    """A fork's networks or datasets may have a setting of their own under one of our names, such as `image_size`."""
+    theirs = words(imported_package(), "networks", "datasets").intersection(names_in(ANY_JOB))
+    return {name: value for name, value in hparams.items() if name not in theirs}
 
 
 def record_normalisation(shape: Sequence[int], hparams: Any, our_data: bool = False) -> None:
@@ -31,7 +39,7 @@ def extend(module: ModuleType) -> None:
 
     @functools.wraps(original)
     def featurizer(input_shape: Sequence[int], hparams: Mapping[str, Any], *args: Any, **kwargs: Any) -> nn.Module:
-        shape, settings = tuple(input_shape), job_settings(hparams)
+        shape, settings = tuple(input_shape), job_settings(without_theirs(hparams))
         if settings.backbone is not None:
             record_normalisation(shape, hparams)
             return _as_resnet(make_backbone(shape, settings), module.ResNet, {"freeze_bn": True, **hparams})

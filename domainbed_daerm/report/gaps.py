@@ -6,7 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from .records import JOB, Sweep
+from .doubts import JOB
+from .records import Sweep
 from .selection import Method
 
 _LISTED = 6

@@ -69,7 +69,8 @@ def _bars(series: dict[str, pd.DataFrame], names: list[str], title: str, label: 
         values = frame.astype({"value": float}).groupby("env")["value"]
         places = values.mean().index.to_numpy(float) + (number + 0.5) * width - 0.4
         style = {"color": _COLOURS[number % len(_COLOURS)], "error_kw": {"lw": 0.8}}
-        axes.bar(places, values.mean(), width, yerr=values.sem().fillna(0), label=_literal(name), **style)
+        label = _literal(name) + " (* has marked results)" * bool(frame["marked"].any())
+        axes.bar(places, values.mean(), width, yerr=values.sem().fillna(0), label=label, **style)
     axes.axhline(0, color="black", lw=0.8)
     slant = {"rotation": 40, "ha": "right"} if sum(map(len, names)) > 60 else {}
     axes.set_xticks(range(len(names)), [_literal(name) for name in names], **slant)

@@ -12,20 +12,20 @@ from typing import Any
 import pandas as pd
 
 from ..core.errors import DaermError
-
-JOB = ["dataset", "algorithm", "trial", "test_envs", "draw"]
+from .doubts import JOB, doubt_about_run, doubts_about_pooling
 
 
 @dataclass
 class Sweep:
-    """`records` has a row per record: the JOB columns, `run`, `step`, `done`, and the `record` itself.
+    """`records` has a row per record: the JOB columns, `run`, `step`, `done`, `marked`, and the `record` itself.
 
-    `failures` gives, for jobs that began but did not finish, what their logs say.
+    `failures` gives, for jobs that began but did not finish, what their logs say. `doubts` says why runs are marked.
     """
 
     records: pd.DataFrame
     failures: dict[tuple[Any, ...], str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
 
 
 def read_sweep(folder: Path) -> Sweep:
@@ -33,21 +33,25 @@ def read_sweep(folder: Path) -> Sweep:
     if not folder.is_dir():
         raise DaermError(f"There is no folder {folder}. Give a sweep's --output_dir.")
     rows, warnings, failures = [], list[str](), {}
+    doubts: list[tuple[list[str], str]] = []
     for run in [folder, *sorted(path for path in folder.iterdir() if path.is_dir())]:
         records, done = read_run(run, warnings), (run / "done").exists()
         rows += [(*_job_of(record["args"]), run.name, record["step"], done, record) for record in records]
         if not done and (job := _job_of(records[0]["args"]) if records else _job_in_log(run)):
             failures[job] = f"{run.name} {_fate(run)}"
-        if records and not done:
-            warnings.append(
-                f"{run.name} is unfinished. As in collect_results, it counts to step {records[-1]['step']}."
-            )
+        if records and (doubt := doubt_about_run(records, done)):
+            doubts.append(([run.name], f"{run.name} {doubt}."))
     if not rows:
         causes = "".join(f"\n  {text}" for text in [*failures.values(), *warnings][:10])
         raise DaermError(f"There are no records in {folder} or its subfolders. Give a sweep's --output_dir.{causes}")
-    sweep = Sweep(pd.DataFrame(rows, columns=[*JOB, "run", "step", "done", "record"]), failures, warnings)
-    _note_mixed_runs(sweep)
-    return sweep
+    table = pd.DataFrame(rows, columns=[*JOB, "run", "step", "done", "record"])
+    runs = table.drop_duplicates("run")
+    for dataset, group in runs.groupby("dataset"):
+        if len({env_count(record) for record in group["record"]}) > 1:
+            raise DaermError(f"The runs on {dataset} differ in their number of domains. Report on them separately.")
+    doubts += doubts_about_pooling(runs)
+    marked = table["run"].isin({run for concerned, _ in doubts for run in concerned})
+    return Sweep(table.assign(marked=marked), failures, warnings, [reason for _, reason in doubts])
 
 
 def read_run(run: Path, warnings: list[str]) -> list[dict[str, Any]]:
@@ -116,17 +120,3 @@ def _fate(run: Path) -> str:
         if "Traceback" in text:
             return f"failed with {text.strip().splitlines()[-1]}"
     return "is still running, or was killed"
-
-
-def _note_mixed_runs(sweep: Sweep) -> None:
-    """collect_results pools such runs without a word. To stay equal to it we pool them too, but say so."""
-    runs = sweep.records.drop_duplicates("run")
-    for _, same in runs.groupby(JOB):
-        if len(same) > 1:
-            sweep.warnings.append(f"{' and '.join(same['run'])} are the same job, and are pooled. Keep just one.")
-    for (dataset, algorithm), group in runs.groupby(["dataset", "algorithm"]):
-        if len({env_count(record) for record in runs[runs["dataset"] == dataset]["record"]}) > 1:
-            raise DaermError(f"The runs on {dataset} differ in their number of domains. Report on them separately.")
-        for name in ("steps", "hparams", "holdout_fraction", "task"):
-            if len({repr(record["args"].get(name)) for record in group["record"]}) > 1:
-                sweep.warnings.append(f"The runs of {algorithm} on {dataset} differ in --{name}, and are pooled.")

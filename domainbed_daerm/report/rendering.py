@@ -21,7 +21,8 @@ def render(tables: list[Table], form: str) -> str:
 
 def _plain(cell: Any, plus_minus: str = "+/-") -> str:
     if isinstance(cell, Score):
-        return f"{cell.mean:.1f}" if cell.error is None else f"{cell.mean:.1f} {plus_minus} {cell.error:.1f}"
+        error = "" if cell.error is None else f" {plus_minus} {cell.error:.1f}"
+        return f"{cell.mean:.1f}{error}{'*' if cell.marked else ''}"
     return "X" if cell is None else " ".join(str(cell).split())
 
 
@@ -59,5 +60,6 @@ def _csv(tables: list[Table]) -> str:
         for number, (name, *cells) in enumerate(table.rows):
             for column, cell in zip(table.header[1:], cells):
                 value = [cell.mean, cell.error] if isinstance(cell, Score) else [cell and as_cell(str(cell)), None]
-                writer.writerow([as_cell(table.title), number, as_cell(name), as_cell(column), *value])
+                mark = "*" if isinstance(cell, Score) and cell.marked else ""
+                writer.writerow([as_cell(table.title), number, as_cell(name) + mark, as_cell(column), *value])
     return out.getvalue()

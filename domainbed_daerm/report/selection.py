@@ -59,7 +59,10 @@ METHODS = {
 
 
 def select(records: pd.DataFrame, method: Method) -> pd.DataFrame:
-    """One row per dataset, algorithm, trial and test `env`: the chosen draw and step, and its `val` and `test`."""
+    """One row per dataset, algorithm, trial and test `env`: the chosen draw and step, and its `val` and `test`.
+
+    It is `marked` if any run that the choice was made from is.
+    """
     cell = ["dataset", "algorithm", "trial", "env"]
     by_env = records.assign(env=records["test_envs"]).explode("env").dropna(subset=["env"])
     best: dict[tuple[Any, ...], tuple[float, int, Record]] = {}
@@ -68,8 +71,10 @@ def select(records: pd.DataFrame, method: Method) -> pd.DataFrame:
             val, record = max(candidates, key=lambda candidate: candidate[0])  # of equal steps, the first
             if tuple(key) not in best or val >= best[tuple(key)][0]:  # of equal draws, the last
                 best[tuple(key)] = val, draw, record
+    used = by_env if method.needs_pairs else by_env[by_env["test_envs"].map(len) == 1]
+    marked = set(used[used["marked"]][cell].itertuples(index=False, name=None))
     rows = [
-        (*key, draw, record["step"], val, record[f"env{key[-1]}_in_acc"], record["hparams"])
+        (*key, draw, record["step"], val, record[f"env{key[-1]}_in_acc"], record["hparams"], key in marked)
         for key, (val, draw, record) in best.items()
     ]
-    return pd.DataFrame(rows, columns=[*cell, "draw", "step", "val", "test", "hparams"])
+    return pd.DataFrame(rows, columns=[*cell, "draw", "step", "val", "test", "hparams", "marked"])

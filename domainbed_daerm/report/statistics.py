@@ -25,8 +25,12 @@ def differences(selected: pd.DataFrame) -> pd.DataFrame:
     adaptive = selected.assign(baseline=selected["algorithm"].map(baselines_by_name()).astype(object))
     baselines = selected.rename(columns={"algorithm": "baseline", "test": "baseline_test"}).astype({"baseline": object})
     keys = ["dataset", "baseline", "trial", "env"]
-    paired = adaptive.dropna(subset=["baseline"]).merge(baselines[[*keys, "baseline_test"]], on=keys)
-    return paired.assign(gain=100 * (paired["test"] - paired["baseline_test"]))
+    paired = adaptive.dropna(subset=["baseline"]).merge(
+        baselines[[*keys, "baseline_test", "marked"]], on=keys, suffixes=("", "_baseline")
+    )
+    return paired.assign(
+        gain=100 * (paired["test"] - paired["baseline_test"]), marked=paired["marked"] | paired["marked_baseline"]
+    )
 
 
 @dataclass(frozen=True)

@@ -26,10 +26,11 @@ _DOMAIN_NAMES = {
 
 @dataclass(frozen=True)
 class Score:
-    """A percentage, with its standard error if it has one."""
+    """A percentage, with its standard error if it has one. It is `marked` if it rests on a doubtful run."""
 
     mean: float
     error: float | None = None
+    marked: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,8 @@ def algorithm_order(records: pd.DataFrame) -> list[str]:
 
 def build(sweep: Sweep, methods: list[str]) -> list[Table]:
     tables = list(_fixed_split_table(sweep.records))
-    if tables and not any(len(envs) == 1 for envs in sweep.records["test_envs"]):
-        return tables
-    for method in (METHODS[name] for name in methods):
+    only_fixed = tables and not any(len(envs) == 1 for envs in sweep.records["test_envs"])
+    for method in [] if only_fixed else [METHODS[name] for name in methods]:
         selected = select(sweep.records, method)
         if len(selected):
             for dataset in sorted(set(sweep.records["dataset"])):
@@ -67,6 +67,7 @@ def build(sweep: Sweep, methods: list[str]) -> list[Table]:
         header = ["Dataset", "Algorithm", "Test domain", "Cell", "Reason and missing jobs"]
         missing = gaps(sweep, selected, method, lambda dataset: domain_names(sweep.records, dataset))
         tables.append(Table(f"Empty and incomplete cells, by {method.title}", header, missing))
+    tables.append(Table("Why results are marked *", ["Mark", "Reason"], [["*", reason] for reason in sweep.doubts]))
     return [table for table in tables if table.rows]
 
 
@@ -74,31 +75,35 @@ def accuracy_table(records: pd.DataFrame, selected: pd.DataFrame, dataset: str, 
     names, rows = domain_names(records, dataset), []
     for algorithm in algorithm_order(records[records["dataset"] == dataset]):
         own = selected[(selected["dataset"] == dataset) & (selected["algorithm"] == algorithm)]
-        rows.append(_row(algorithm, [own[own["env"] == env]["test"] for env in range(len(names))]))
+        rows.append(_row(algorithm, [own[own["env"] == env] for env in range(len(names))]))
     return Table(f"{dataset}, by {title}", ["Algorithm", *names, "Avg"], rows)
 
 
 def gain_table(selected: pd.DataFrame, title: str) -> Table:
     rows = []
     for key, paired in differences(selected).groupby(["dataset", "algorithm", "baseline"]):
-        gain = Gain.of(paired)
-        bounds = [Score(gain.mean + sign * gain.margin) if gain.count > 1 else None for sign in (-1, 1)]
-        rows.append([*key, Score(gain.mean), *bounds, f"{gain.count} {gain.unit}"])
+        gain, marked = Gain.of(paired), paired["marked"].any()
+        bounds = [Score(gain.mean + sign * gain.margin, None, marked) if gain.count > 1 else None for sign in (-1, 1)]
+        rows.append([*key, Score(gain.mean, None, marked), *bounds, f"{gain.count} {gain.unit}"])
     header = ["Dataset", "Algorithm", "Baseline", "Gain", "95% from", "95% to", "Paired over"]
     return Table(f"Gain over the baseline, by {title}", header, rows)
 
 
-def _row(label: str, columns: list[pd.Series]) -> list[Any]:
-    scores = [Score(*mean_and_error(column)) if len(column) else None for column in columns]
-    means = [score.mean for score in scores if score]
-    return [label, *scores, Score(sum(means) / len(means)) if len(means) == len(scores) else None]
+def _row(label: str, columns: list[pd.DataFrame]) -> list[Any]:
+    """Each column has the `test` accuracy of each trial, and whether it is `marked`."""
+    scores = [
+        Score(*mean_and_error(column["test"]), column["marked"].any()) if len(column) else None for column in columns
+    ]
+    means, marked = [score.mean for score in scores if score], any(score.marked for score in scores if score)
+    return [label, *scores, Score(sum(means) / len(means), None, marked) if len(means) == len(scores) else None]
 
 
 def _averages(records: pd.DataFrame, selected: pd.DataFrame, title: str) -> Table:
     datasets, rows = sorted(set(records["dataset"])), []
     for algorithm in algorithm_order(records):
         own = selected[selected["algorithm"] == algorithm]
-        rows.append(_row(algorithm, [own[own["dataset"] == name].groupby("trial")["test"].mean() for name in datasets]))
+        trials = [own[own["dataset"] == name].groupby("trial")[["test", "marked"]].mean() for name in datasets]
+        rows.append(_row(algorithm, trials))
     return Table(f"Averages, by {title}", ["Algorithm", *datasets, "Avg"], rows)
 
 
@@ -112,7 +117,7 @@ def _winners(records: pd.DataFrame, selected: pd.DataFrame, title: str) -> Table
         for row in chosen.sort_values(["env", "trial"]).itertuples():
             settings = ", ".join(f"{name}={_brief(row.hparams.get(name))}" for name in searched) or "only one draw"
             place = [dataset, algorithm, names[row.env], row.trial, row.draw, row.step]
-            rows.append([*place, Score(100 * row.val), Score(100 * row.test), settings])
+            rows.append([*place, *(Score(100 * value, None, row.marked) for value in (row.val, row.test)), settings])
     header = ["Dataset", "Algorithm", "Test domain", "Trial", "Draw", "Step", "Validation", "Test", "Settings"]
     return Table(f"Winning settings, by {title}", header, rows)
 
@@ -133,7 +138,7 @@ def _fixed_split_table(records: pd.DataFrame) -> Iterator[Table]:
     ours = ours.assign(val_envs=[_ranges(record["args"].get("val_envs")) for record in ours["record"]])
     for (*names, held_out, validation), group in ours.groupby(["dataset", "algorithm", "test_envs", "val_envs"]):
         best = [max(trial["record"], key=lambda record: record["val_acc"]) for _, trial in group.groupby("trial")]
-        scores = [_over_trials([record.get(name) for record in best]) for name in metrics]
+        scores = [_over_trials([record.get(name) for record in best], group["marked"].any()) for name in metrics]
         rows.append([*names, _ranges(list(held_out)), validation, len(best), *scores])
     if rows:
         header = ["Dataset", "Algorithm", "Held out", "Validating", "Trials"]
@@ -141,11 +146,11 @@ def _fixed_split_table(records: pd.DataFrame) -> Iterator[Table]:
         yield Table("Runs with a fixed split of domains, by validation", header, rows)
 
 
-def _over_trials(accuracies: list[Any]) -> Score | None:
+def _over_trials(accuracies: list[Any], marked: bool) -> Score | None:
     if None in accuracies:
         return None
     mean, error = mean_and_error(accuracies)
-    return Score(mean, error if len(accuracies) > 1 else None)
+    return Score(mean, error if len(accuracies) > 1 else None, marked)
 
 
 def _ranges(envs: Any) -> str:

@@ -7,14 +7,17 @@ from typing import Any, Literal
 
 from ..core.errors import DaermError
 from .declared import DECLARED
+from .reading import Reading
 from .validation import declarations, declare, validated
 
 # These change how a run is carried out, not its result, so a resumed run may differ in them.
-_INCIDENTAL = ("output_dir", "overwrite", "workers", "save_every", "device", "skip_unreadable", "check_all_images")
+_INCIDENTAL: tuple[str, ...] = ("output_dir", "overwrite", "workers", "save_every", "device")
+_INCIDENTAL += ("skip_unreadable", "check_all_images")
+_INCIDENTAL += tuple(declarations(Reading))  # what these change, the data's fingerprint shows
 
 
 @dataclass(frozen=True)
-class Job:
+class Job(Reading):
     data: str
     output_dir: str
     algorithm: str = "DAERM"

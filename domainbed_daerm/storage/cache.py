@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from torch import Tensor
 
 from ..core.errors import DaermError
 from ..core.progress import note
 from .home import cache_folder, cache_is_on
+from .locks import Lock
 from .tensors import read_tensors, write_tensors
 
 HEARTBEAT_SECONDS = 5.0
@@ -49,21 +49,20 @@ def _turn_to_write(path: Path) -> Iterator[None]:
     """Wait while another job is at work on this entry, but not for one that is frozen."""
     beat = path.with_suffix(".beat")
     with ExitStack() as stack:
-        with suppress(OSError, NotImplementedError):  # a read-only disk, or one without locks
+        with suppress(OSError):  # a read-only disk
             path.parent.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(path.with_suffix(".lock"))
+            lock = Lock(path.with_suffix(".lock"))
             if _acquire(lock, beat):
                 stack.callback(lock.release)
                 stack.enter_context(_heartbeat(beat))
         yield
 
 
-def _acquire(lock: FileLock, beat: Path) -> bool:
+def _acquire(lock: Lock, beat: Path) -> bool:
     # Watches for the time stamp to change, since the clocks of two nodes need not agree.
     seen, deadline, announced = None, time.monotonic() + PATIENCE_SECONDS, False
     while time.monotonic() < deadline:
-        with suppress(Timeout):
-            lock.acquire(timeout=min(1.0, PATIENCE_SECONDS))
+        if lock.acquire(min(1.0, PATIENCE_SECONDS)):
             return True
         if not announced:
             announced = True

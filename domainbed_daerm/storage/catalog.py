@@ -4,12 +4,13 @@ import dataclasses
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 from ..core.errors import DaermError, warn
 from .atomic import write_text
 from .home import home
 
-VERSION = 1
+VERSION = 2
 _RESERVED = re.compile(
     r"RotatedDigits|Debug\d*|(Colored|Rotated)?MNIST|VLCS|PACS|OfficeHome|TerraIncognita|DomainNet|SVIRO"
     r"|WILDS(Camelyon|FMoW|Dataset|Environment)|Spawrious(Benchmark|[OM]2[OM]_\w+)|DATASETS|Dataset|Image|Subset"
@@ -18,7 +19,10 @@ _RESERVED = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """Where a dataset lies, and what DomainBed must know before it opens it. `skipped` are unreadable files."""
+    """Where a dataset lies, and what DomainBed must know before it opens it. `skipped` are unreadable files.
+
+    `reading` holds the options of a Reading. Version 1 had neither that nor `classes`.
+    """
 
     name: str
     source: str
@@ -27,6 +31,8 @@ class Entry:
     steps: int
     checkpoint_freq: int
     skipped: list[str]
+    classes: list[str] = dataclasses.field(default_factory=list)
+    reading: dict[str, Any] | None = None
 
 
 def _file(name: str) -> Path:
@@ -58,7 +64,7 @@ def entries() -> dict[str, Entry]:
     for path in sorted(_file("any").parent.glob("*.json")):
         try:
             stored = json.loads(path.read_bytes())
-            if stored.pop("version") != VERSION:
+            if stored.pop("version") > VERSION:
                 raise ValueError("it comes from a later release")
             found[path.stem] = Entry(**{**stored, "name": path.stem})
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:

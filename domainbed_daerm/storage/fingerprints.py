@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 from ..core.errors import DaermError
 from ..core.progress import progress
@@ -14,6 +15,7 @@ from .atomic import write_text
 from .home import cache_folder, cache_is_on
 
 _VERSION = 1
+_MOST_READ = 50_000
 _SETTLED_NS = 3 * 10**9  # a file this fresh could change again without a new time stamp
 
 
@@ -50,3 +52,12 @@ def _seal(name: str, digest: str) -> str:
 def names_digest(paths: Iterable[str], reader: str) -> str:
     """A stand-in for files too many to read: their base names. Good as a seed, never as a cache key."""
     return hashlib.sha256(json.dumps([reader, [os.path.basename(path) for path in paths]]).encode()).hexdigest()
+
+
+def bytes_digest(paths: Sequence[str]) -> str:
+    """Tells whether files were replaced. Of very many, it reads a sample and takes the sizes of the rest."""
+    stride, digest = 1 if len(paths) <= _MOST_READ else len(paths) // 1000, hashlib.sha256()
+    for number, path in enumerate(progress(paths, "Hashing images", leave=False)):
+        with suppress(OSError):  # reported when it is met
+            digest.update(b"%d " % os.stat(path).st_size if number % stride else Path(path).read_bytes())
+    return digest.hexdigest()

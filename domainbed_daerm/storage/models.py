@@ -27,6 +27,7 @@ class StoredModel:
     preprocessing: dict[str, Any] | None
     settings: dict[str, Any]
     tensors: dict[str, Tensor]
+    input_size: float | None = None  # the training inputs' root mean square
 
 
 def predicting_part(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -53,7 +54,7 @@ def read_model(path: Path) -> StoredModel:
         tensors, metadata = read_tensors(path, "model")
         metadata |= {"input_shape": tuple(metadata["input_shape"]), "tensors": tensors}
         metadata["settings"] = {"centred_scale": None} | BEFORE_DECLARED | metadata["settings"]
-        return StoredModel(**{field.name: metadata[field.name] for field in fields(StoredModel)})
+        return StoredModel(**{f.name: metadata[f.name] for f in fields(StoredModel) if f.name in metadata})
     try:
         return _from_domainbed(read_torch_file(path), path)
     except DaermError:
@@ -83,7 +84,9 @@ def _from_domainbed(saved: dict[str, Any], path: Path) -> StoredModel:
     classes, domains = ([str(n) for n in range(saved[f"model_num_{what}"])] for what in ("classes", "domains"))
     preprocessing = status.preprocessing or _usual_preprocessing(shape, saved["args"]["dataset"], hparams)
     name = str(saved["args"]["algorithm"])
-    return StoredModel(name, shape, status.classes or classes, domains, preprocessing, hparams, tensors)
+    return StoredModel(
+        name, shape, status.classes or classes, domains, preprocessing, hparams, tensors, status.input_size
+    )
 
 
 def _usual_preprocessing(shape: tuple[int, ...], dataset: str, hparams: dict[str, Any]) -> dict[str, Any] | None:

@@ -22,6 +22,7 @@ class Status:
     digests: list[str] = field(default_factory=list)  # of the training inputs, by position
     classes: list[str] = field(default_factory=list)
     preprocessing: dict[str, Any] | None = None
+    input_size: float | None = None  # the training inputs' root mean square
 
     def as_tensor(self) -> Tensor:
         # As bytes in a tensor, which safetensors and restricted unpicklers both take.

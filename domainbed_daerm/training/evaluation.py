@@ -30,9 +30,11 @@ class Evaluator:
         self.supports = [unlabelled.support(env, settings.proto_points, positions.get(env)) for env in envs]
         limit = settings.eval_train_points
         parts = [d.take(np.arange(len(d))[:limit]) if env in splits.train else d for env, d in enumerate(splits.ins)]
-        parts += splits.outs
+        parts += [*splits.outs, *splits.tests.values()]
+        self.envs = [*envs, *envs, *splits.tests]
         self.feed = dataclasses.replace(feed, sources=[d.inputs for d in parts], labels=[d.labels for d in parts])
         self.names = [f"env{env}_{split}" for split in ("in", "out") for env in envs]
+        self.names += [f"env{env}_test" for env in splits.tests]
 
     @torch.no_grad()
     def __call__(self) -> dict[str, float]:
@@ -42,7 +44,7 @@ class Evaluator:
         counts = torch.zeros(len(sizes), 2, dtype=torch.long, device=feed.device)
         predictors = [self.algorithm.eval().adapt(support) for support in self.supports]
         for batch, (part, _) in zip(feed.progress(feed.scan(mine), "Evaluating", total=len(mine), leave=False), mine):
-            counts[part] += hits(predictors[part % len(predictors)](batch["x"]), batch["labels"])
+            counts[part] += hits(predictors[self.envs[part]](batch["x"]), batch["labels"])
         self.algorithm.train()
         return self._scores(feed.ranks.total(counts).cpu().numpy(), sizes)
 
@@ -50,6 +52,7 @@ class Evaluator:
         splits = self.splits
         # Without validation domains, DomainBed's training-domain validation: the training domains' `out` splits.
         groups = {"val": splits.validation or [len(splits.ins) + env for env in splits.train], "test": splits.test}
+        groups["train_test"] = list(range(2 * len(splits.ins), len(sizes)))
         scores: dict[str, float] = {}
         for column, metric in enumerate(("acc", "top5")):
             shares = counts[:, column] / sizes

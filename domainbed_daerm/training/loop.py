@@ -16,6 +16,7 @@ from ..core.progress import progress
 from ..core.ranks import Ranks
 from ..core.seeding import seeded
 from ..data.feed import Feed
+from ..data.inputs import typical_size
 from ..method.pretraining import Pretraining
 from ..settings.job import Job
 from ..storage.keeper import Keeper
@@ -35,9 +36,9 @@ def train(job: Job, quiet: bool = False) -> dict[str, Any] | None:
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     try:
         with joined_ranks(device) as ranks:
-            prepared = prepare(job, ranks, {} if job.overwrite else ranks.on_first(folder.began_with))
+            prepared = prepare(job, ranks, {} if job.overwrite else ranks.on_first(folder.began_with), quiet)
             run = Run(prepared, ranks, device, folder, quiet)
-            ranks.on_first(lambda: folder.claim({**job.identity(), "the data": prepared.fingerprint()}, job.overwrite))
+            ranks.on_first(lambda: folder.claim(prepared.identity(), job.overwrite))
             best = run.to_the_end()
             return best if ranks.rank == 0 else None
     finally:
@@ -57,6 +58,7 @@ class Run(Keeper):
         algorithm.ranks, algorithm.total_steps = ranks, prepared.steps
         self.algorithm, self.hparams = algorithm.to(device), algorithm.all_hparams()
         self.feed = Feed([domain.inputs for domain in self.domains], device, prepared.workers, ranks)
+        self.input_size = typical_size(self.feed.sources)
         self.records: list[dict[str, Any]] = []
         self.pending: dict[str, list[float]] = {}  # each step's values since the last record
 
@@ -138,7 +140,7 @@ class Run(Keeper):
             dataset, domains = self.prepared.dataset, [domain.name for domain in self.domains]
             preprocessing = dataclasses.asdict(dataset.preprocessing) if dataset.preprocessing else None
             described = self.algorithm.name, dataset.input_shape, dataset.classes, domains, preprocessing
-            model = StoredModel(*described, self.hparams, predicting_part(self.algorithm.state_dict()))
+            model = StoredModel(*described, self.hparams, predicting_part(self.algorithm.state_dict()), self.input_size)
             write_model(self.folder.candidate(step), model, step=step, val_acc=record["val_acc"])
         self._save()
         self.folder.publish(self.records, self.best["step"])

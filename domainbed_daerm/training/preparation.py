@@ -9,21 +9,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import DaermError
-from ..core.processes import usable_cores
+from ..core.errors import LESS_MEMORY, DaermError, warn
+from ..core.processes import usable_cores, usable_memory
 from ..core.ranks import Ranks
 from ..core.seeding import seed_of
+from ..data.checks import act_on, held_out_findings
 from ..data.domains import Dataset
 from ..data.files import ImageFiles
-from ..data.listing import unreadable
-from ..data.sources import is_named, open_dataset
+from ..data.sources import Checking, is_named, open_checked
 from ..data.splits import Splits, find_domains
+from ..data.summary import summary
 from ..method.algorithms.erm import ERM
 from ..method.algorithms.registry import all_settings, find_algorithm
 from ..networks.choice import DEFAULT_BACKBONE
 from ..settings.declared import Settings, data_settings
 from ..settings.job import Job
+from ..settings.reading import Reading
 from ..settings.validation import validated
+from ..storage.fingerprints import bytes_digest
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,8 @@ class Prepared:
         job, splits = self.job, self.splits
         same = ["algorithm", "steps", "epochs", "checkpoint_freq", "holdout_fraction", "output_dir"]
         same += ["seed", "trial_seed", "hparams_seed"]
-        stem = re.sub(r"\.(npz|csv|tsv|txt)$", "", Path(job.data).resolve().name, flags=re.I)
+        path = Path(job.data).resolve()
+        stem = re.sub(r"\.(npz|csv|tsv|txt)$", "", (path.parent if "*" in path.name else path).name, flags=re.I)
         return {
             **{name: getattr(job, name) for name in same},
             "dataset": job.data if is_named(job.data) else stem,
@@ -58,10 +62,16 @@ class Prepared:
             "test_envs": sorted(splits.validation + splits.test),
             "val_envs": splits.validation,
             "env_names": self.dataset.names,
+            **job.options(),
         }
 
-    def fingerprint(self) -> str:
-        """Tells a resumed run whether the data is still the same."""
+    def identity(self) -> dict[str, Any]:
+        """All in which a resumed run must equal the unfinished one."""
+        inputs = [domain.inputs for domain in self.dataset.domains]
+        paths = [path for files in inputs if isinstance(files, ImageFiles) for path in files.rows]
+        return {**self.job.identity(), "the data": self._fingerprint(), "the images": bytes_digest(paths)}
+
+    def _fingerprint(self) -> str:
         digest = hashlib.sha256(json.dumps([self.dataset.names, self.dataset.classes]).encode())
         for split in self.splits.ins + self.splits.outs:
             content = split.inputs.digest(True) if isinstance(split.inputs, ImageFiles) else split.inputs.digest()
@@ -69,22 +79,22 @@ class Prepared:
         return digest.hexdigest()
 
 
-def prepare(job: Job, ranks: Ranks, began_with: dict[str, Any]) -> Prepared:
+def prepare(job: Job, ranks: Ranks, began_with: dict[str, Any], quiet: bool = False) -> Prepared:
     kind = find_algorithm(job.algorithm)
     kind.refuse_own("update", "predict")
     if stray := job.hparams.keys() & {"resnet18", "resnet50_augmix", "vit", "dinov2"}:
         raise DaermError(f"The setting {min(stray)!r} is DomainBed's. Here, name a timm model in `backbone`.")
     given = validated(job.hparams, all_settings() | kind.declared(), "setting") | began_with
-    dataset = open_dataset(
-        job.data,
-        data_settings(kind.stated_defaults(True) | given),
-        check=lambda paths: ranks.on_first(lambda: unreadable(paths, job.skip_unreadable)),
-        check_all=job.check_all_images or job.skip_unreadable,
+    checking = Checking(
+        job.skip_unreadable, job.check_all_images or job.skip_unreadable, ranks, None if quiet else summary
     )
-    if len(dataset.classes) < 2:
-        raise DaermError(f"{job.data} has only the class {dataset.classes[0]!r}. Check its labels, or its layout.")
+    wanted, reading = data_settings(kind.stated_defaults(True) | given), Reading.among(vars(job))
+    dataset = open_checked(job.data, wanted, reading, checking, job.holdout_fraction)
+    if wanted.image_size and dataset.input_shape[-1] != wanted.image_size:
+        warn("image_size resizes image files alone, so these arrays keep their size.")
     validation, test = _held_out(job, dataset.names)
     splits = Splits.of(dataset, validation, test, job.holdout_fraction, job.trial_seed)
+    act_on(list(held_out_findings(dataset, splits)), dataset.reading)
     pretrained = kind.is_pretrained_on(dataset.input_shape, given)
     drawn = kind.drawn_hparams(pretrained, seed_of(job.hparams_seed, job.trial_seed)) if job.hparams_seed else {}
     hparams = kind.default_hparams(pretrained) | drawn | given
@@ -93,6 +103,8 @@ def prepare(job: Job, ranks: Ranks, began_with: dict[str, Any]) -> Prepared:
     rows_per_step = settings.batch_size * min(settings.domains_per_step or len(splits.train), len(splits.train))
     if rows_per_step < ranks.size:
         raise DaermError(f"A step has {rows_per_step} inputs for {ranks.size} processes. Raise batch_size.")
+    if (size := 4 * rows_per_step * math.prod(dataset.input_shape) / ranks.size) > usable_memory() / 2:
+        raise DaermError(f"A step's {rows_per_step} inputs alone take {size / 1e9:.0f} GB of memory. {LESS_MEMORY}")
     if job.epochs is None:  # DomainBed counts epochs of the smallest domain
         steps, per_epoch = job.steps or dataset.steps, min(map(len, splits.ins)) / settings.batch_size
         frequency = dataset.checkpoint_freq

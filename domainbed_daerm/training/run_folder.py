@@ -7,16 +7,15 @@ moment leaves a state to continue from.
 import json
 import shutil
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from torch import Tensor
 
 from ..core.errors import DaermError
 from ..settings.declared import BEFORE_DECLARED
 from ..storage.atomic import PARTIAL_SUFFIX, replacing, write_text
+from ..storage.locks import Lock
 from ..storage.models import MODEL_NAME
 from ..storage.tensors import read_tensors, write_tensors
 
@@ -30,7 +29,7 @@ class RunFolder:
         self.path, self.save_every = path, save_every
         self.unfinished = path / ".unfinished"
         self._checkpoint, self._identity = (self.unfinished / "checkpoint.safetensors", self.unfinished / "job.json")
-        self._lock = FileLock(path / ".lock")
+        self._lock = Lock(path / ".lock")
         self._saved_at = time.monotonic()
 
     def refuse_results(self) -> None:
@@ -43,10 +42,8 @@ class RunFolder:
     def claim(self, identity: dict[str, Any], overwrite: bool) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            with suppress(NotImplementedError):  # a file system without locks
-                self._lock.acquire(timeout=10)  # a killed run's loader workers hold it for a few seconds more
-        except Timeout as error:
-            raise DaermError(f"Another run is using {self.path}. Stop it, or choose another --output_dir.") from error
+            if not self._lock.acquire(10):  # a killed run's loader workers hold it for a few seconds more
+                raise DaermError(f"Another run is using {self.path}. Stop it, or choose another --output_dir.")
         except OSError as error:
             raise DaermError(f"Cannot write to {self.path}: {error.strerror}. Choose another --output_dir.") from error
         if overwrite:
@@ -63,7 +60,7 @@ class RunFolder:
             )
 
     def release(self) -> None:
-        self._lock.release(force=True)
+        self._lock.release()
 
     def load(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The latest checkpoint; both parts are empty if there is none."""
@@ -103,7 +100,7 @@ class RunFolder:
                 shutil.copyfile(self.candidate(best_step), scratch)
         write_text(self.path / "done", "done")
         shutil.rmtree(self.unfinished, ignore_errors=True)
-        for leftover in [*self.path.glob(f".*{PARTIAL_SUFFIX}"), Path(self._lock.lock_file)]:
+        for leftover in [*self.path.glob(f".*{PARTIAL_SUFFIX}"), self._lock.path]:
             leftover.unlink(missing_ok=True)
 
 
@@ -112,4 +109,7 @@ def _differences(path: Path, identity: dict[str, Any]) -> list[str]:
         stored = json.loads(path.read_bytes())
     except (OSError, ValueError):
         return [f"its {path.name}, which cannot be read"]
-    return [name for name, value in json.loads(json.dumps(identity)).items() if stored.get(name) != value]
+    # The data may be spelt another way, or have moved. A run from before the images were hashed has no hash.
+    now, stored = json.loads(json.dumps(identity)), {"the images": identity["the images"], **stored}
+    now["data"], stored["data"] = (Path(str(job.get("data"))).resolve().name for job in (now, stored))
+    return [name for name, value in now.items() if stored.get(name) != value]

@@ -50,10 +50,12 @@ def test_arrays_keep_names_layout_and_numeric_order(tmp_path):
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"y": np.eye(2)}, "one integer or string per row"),
+        ({"y": np.ones((2, 2))}, "one-hot, but not in 2 rows"),
+        ({"y": [0, np.nan]}, "1 rows have no label.*row 1"),
         ({"y": [0, 1, 1]}, "has 2 rows but `y` has 3"),
         ({"y": np.array([{}, {}])}, "never loaded"),
         ({"x": [[0, 1], [np.nan, 1]]}, "row 1 of `x`"),
+        ({"split": ["train", "x"]}, "row 1: split is"),
         ({"domain": [0.5, 1]}, "`domain` must hold"),
     ],
 )
@@ -144,7 +146,7 @@ def test_geoyfcc_from_a_release_made_to_its_schema(daerm, tmp_path, monkeypatch,
                 tmp_path / "images" / (f"{digest[:3]}/{digest[3:6]}/{digest}.jpg" if as_text else f"{5000 + row}.jpg")
             )
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(picture)
+            path.write_bytes(picture + bytes([row]))
     columns = ["yfcc_row_id", "label_ids", "country", "country_id", "in_5k_label_ids", "is_train", "yfcc_metadata"]
     (tmp_path / "GeoYFCC.pkl").write_bytes(pickle.dumps(pd.DataFrame(rows, columns=columns)))
     with tarfile.open(tmp_path / "GeoYFCC.tar.gz", "w:gz") as tar:

@@ -114,7 +114,7 @@ def test_unreadable_images_are_named_then_skipped_on_request(daerm, tmp_path, mo
     command = ["train", tmp_path / "data", "--algorithm", "ERM", "--steps", 1, "--hparams", QUICK]
     command += ["--output_dir", tmp_path / "run"]
     refused = daerm(*command, code=2)
-    assert "80 megapixels" in refused and not (tmp_path / "run").exists()
+    assert "80 megapixels" in refused and "decode HEIC" in refused and not (tmp_path / "run").exists()
     skipped = daerm(*command, "--skip_unreadable")
     assert all(name in refused and name in skipped for name in bad)
 

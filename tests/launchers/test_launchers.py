@@ -1,14 +1,18 @@
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
+import time
+from contextlib import suppress
 
 import pytest
 from helpers import children_of, is_alive, wait_for
 
 from domainbed_daerm import DaermError
-from domainbed_daerm.launchers import parallel
+from domainbed_daerm.launchers import parallel, slurm
+from domainbed_daerm.launchers.attempt import Attempt
 from domainbed_daerm.launchers.commands import Command, last_error
 from domainbed_daerm.launchers.machine import slots_for
 from domainbed_daerm.launchers.slurm import split_into_arrays
@@ -84,13 +88,17 @@ def test_a_failing_domainbed_job_is_reported_with_its_exception(domainbed, tmp_p
         parallel.launch([Command(command)])
     assert "Did you mean 'proto_steps'" in capfd.readouterr().err
     with pytest.raises(RuntimeError, match="Did you mean 'proto_steps'"):
-        SlurmTask(command, os.getcwd(), 1)()
+        SlurmTask([command], os.getcwd(), 1, 60)()
 
 
 def test_slots_fit_the_machine(monkeypatch):
     def shape(jobs, gpus, cores, memory):
         return [(slot.threads, slot.gpu) for slot in slots_for(jobs, gpus, cores, memory * GIB)]
 
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    assert shape([train(dataset="RotatedDigits")] * 9, [], 4, 16) == [(2, None)] * 2
+    assert slots_for([train()], [], 16, GIB)[0].environment()["OMP_NUM_THREADS"] == "2"
+    monkeypatch.delenv("OMP_NUM_THREADS")
     assert shape([train(dataset="RotatedDigits")] * 9, [], 4, 16) == [(1, None)] * 4
     assert shape([train()] * 9, [], 8, 32) == [(4, None)] * 2
     assert shape([train()] * 9, ["2", "5"], 16, 8) == [(8, "2"), (8, "5")]
@@ -105,7 +113,10 @@ def test_no_array_holds_a_job_together_with_its_pretraining():
     jobs = [
         train(name, env=env, draw=draw) for name in ("ERM", "DAERM", "DACORAL") for env in range(3) for draw in range(2)
     ]
-    arrays = split_into_arrays(jobs, limit=4)
+    for room in range(1, len(jobs)):
+        tasks = [task for array in split_into_arrays(jobs, 4, room) for task in array]
+        assert len(tasks) <= room and sorted(job.line for task in tasks for job in task) == sorted(j.line for j in jobs)
+    arrays = [[job for (job,) in array] for array in split_into_arrays(jobs, 4, len(jobs))]
     assert sorted(job.line for array in arrays for job in array) == sorted(job.line for job in jobs)
     assert max(map(len, arrays)) == 4
     for env in "012":
@@ -136,12 +147,101 @@ def test_a_slurm_task_starts_clean_and_passes_on_the_error(tmp_path):
     )
     (job.folder / "results.jsonl").write_text("old\n")
     with pytest.raises(RuntimeError, match="exit code 4: why"):
-        SlurmTask(job.line, os.getcwd(), 1)()
+        SlurmTask([job.line], os.getcwd(), 1, 60)()
     for _ in range(2):  # a requeue after the end must not run it again
-        SlurmTask(job.line, os.getcwd(), 1)()
+        SlurmTask([job.line], os.getcwd(), 1, 60)()
     assert (job.folder / "results.jsonl").read_text() == "new\n"
 
 
 def test_the_error_of_a_slurm_log_is_the_jobs_own(tmp_path):
     (tmp_path / "log").write_text("RuntimeError: why\nsrun: error: node: task 0: Exited with exit code 1\n")
     assert last_error(tmp_path / "log") == "RuntimeError: why"
+
+
+def test_two_attempts_in_one_folder_leave_each_others_records_alone(tmp_path):
+    job = script(tmp_path / "job", "true")
+    old, new, third = Attempt(job), Attempt(job), Attempt(job)
+    assert old.begin()
+    shutil.rmtree(job.folder)  # by delete_incomplete, and then the sweep is launched again
+    assert new.begin()
+    (job.folder / "results.jsonl").write_text("live\n")
+    old.end()
+    assert not third.begin() and (job.folder / "results.jsonl").read_text() == "live\n"
+    new.end()
+    assert not (job.folder / "results.jsonl").exists() and third.begin()
+
+
+def test_a_packed_task_goes_on_after_a_failure_and_asks_for_new_time(tmp_path, monkeypatch):
+    jobs = [
+        script(tmp_path / name, body) for name, body in {"a": "exit 3", "b": "touch done", "c": "touch done"}.items()
+    ]
+    with pytest.raises(RuntimeError, match="exit code 3"):
+        SlurmTask([job.line for job in jobs[:2]], os.getcwd(), 1, 60)()
+    assert jobs[1].is_done() and "exit code 3" in last_error(tmp_path / "a/launcher.log")
+
+    task = SlurmTask([jobs[0].line, jobs[2].line], os.getcwd(), 1, minutes=1)
+    before = signal.signal(signal.SIGUSR2, lambda *_: sys.exit(task.checkpoint().function))
+    with pytest.raises(SystemExit) as requeued:
+        task()
+    signal.signal(signal.SIGUSR2, before)
+    assert requeued.value.code.lines == [jobs[2].line] and not jobs[2].is_done()
+
+
+def test_a_job_that_outlasts_its_time_twice_makes_way_for_the_next(tmp_path, monkeypatch):
+    jobs = [
+        script(tmp_path / "slow", f"sleep 0.3; kill -USR2 {os.getpid()}; sleep 60"),
+        script(tmp_path / "b", "touch done"),
+    ]
+    task, now = SlurmTask([job.line for job in jobs], os.getcwd(), 1, minutes=60), time.monotonic
+
+    def at_the_limit(*_):
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "monotonic", lambda: now() + 3500)
+            sys.exit(task.checkpoint().function)
+
+    before = signal.signal(signal.SIGUSR2, at_the_limit)
+    for left in (2, 1):
+        with pytest.raises(SystemExit) as requeued:
+            task()
+        task = requeued.value.code
+        assert len(task.lines) == left
+    signal.signal(signal.SIGUSR2, before)
+    assert "Raise time_min" in last_error(tmp_path / "slow/launcher.log")
+
+
+def test_an_accounts_limit_makes_the_launcher_pack(tmp_path, monkeypatch, capsys):
+    """Stands in for a cluster that lets a user queue 3 jobs."""
+    programs = {
+        "scontrol": "echo MaxJobCount = 10000",
+        "squeue": "true",
+        "sbatch": 'grep -Eq "array=0-[0-2]%" "$1" || { echo error: QOSMaxSubmitJobPerUserLimit >&2; exit 1; }\n'
+        f'cp "$1" {tmp_path}/script; echo Submitted batch job 7',
+    }
+    for name, body in {**programs, "srun": "true"}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    slurm.launch([script(tmp_path / f"job{number}", "touch done") for number in range(12)])
+    assert "Submitted 12 jobs in 3 tasks" in capsys.readouterr().out
+    assert "--cpus-per-task=8 " in (tmp_path / "script").read_text().partition("\nsrun")[2]
+
+
+def slurm_answers():
+    if not shutil.which("sbatch") or not shutil.which("scontrol"):
+        return False
+    with suppress(subprocess.TimeoutExpired):
+        return " is UP" in subprocess.run(["scontrol", "ping"], capture_output=True, text=True, timeout=5).stdout
+    return False
+
+
+@pytest.mark.skipif(not slurm_answers(), reason="no Slurm cluster answers")
+def test_a_real_slurm_runs_more_jobs_than_it_may_queue(tmp_path, monkeypatch):
+    """On several nodes, give pytest a --basetemp that they share."""
+    for name, value in {"GPUS": 0, "CPUS": 1, "MEM_GB": 0, "TIME_MIN": 5, "WAIT": 1, "MAX_QUEUED": 3}.items():
+        monkeypatch.setenv(f"DAERM_SLURM_{name}", str(value))
+    jobs = [script(tmp_path / str(n), "echo $SLURM_JOB_ID >> results.jsonl; touch done") for n in range(11)]
+    with pytest.raises(SystemExit, match=r"(?s)1 of 12 jobs failed.*exit code 3: out of luck"):
+        slurm.launch([script(tmp_path / "bad", "echo out of luck; exit 3"), *jobs])
+    ids = [int((job.folder / "results.jsonl").read_text()) for job in jobs if job.is_done()]
+    assert len(ids) == 11 and len(set(ids)) == 3

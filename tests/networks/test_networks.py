@@ -1,3 +1,4 @@
+import argparse
 import os
 import pickle
 
@@ -74,3 +75,22 @@ def test_pickles_give_numbers_but_never_run_code(tmp_path, monkeypatch, modern):
         with pytest.raises(DaermError, match="never loaded"):
             unpickling.read_torch_file(tmp_path / name)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("modern", [True, False])
+def test_a_training_scripts_checkpoint_gives_its_weights(tmp_path, monkeypatch, modern):
+    monkeypatch.setattr(unpickling, "_has_named_allow_list", lambda: modern)
+    state = timm.create_model("resnet10t").state_dict()
+    torch.save({"epoch": 3, "state_dict": state, "args": argparse.Namespace(lr=0.1)}, tmp_path / "best.pth.tar")
+    ours = make_backbone((3, 32, 32), Settings(backbone="resnet10t", backbone_weights=str(tmp_path / "best.pth.tar")))
+    assert torch.equal(ours.network.layer4[0].conv1.weight, state["layer4.0.conv1.weight"])
+
+
+@pytest.mark.parametrize("name", ["vit_small_patch14_dinov2", "vit_small_patch14_reg4_dinov2"])
+def test_dinov2s_own_weights_load(tmp_path, name):
+    state = timm.create_model(name).state_dict() | {"mask_token": torch.zeros(1, 384)}
+    if "reg_token" in state:  # its publisher's name for them, and a position for the class token
+        state |= {"register_tokens": state.pop("reg_token"), "pos_embed": torch.rand(1, 1370, 384)}
+    torch.save(state, tmp_path / "w.pth")
+    ours = make_backbone((3, 28, 28), Settings(backbone=name, backbone_weights=str(tmp_path / "w.pth")))
+    assert torch.equal(ours.network.blocks[5].attn.qkv.weight, state["blocks.5.attn.qkv.weight"])

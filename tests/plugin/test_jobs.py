@@ -1,6 +1,7 @@
 """Jobs of DomainBed's own train script."""
 
 import copy
+import shutil
 
 import pytest
 import torch
@@ -174,7 +175,7 @@ def test_bad_jobs_stop_with_the_cause(stock_train, tmp_path, name, hparams, mess
 
 
 @pytest.mark.parametrize("changed", ["split_dataset", "accuracy", "signature"])
-def test_a_checkout_that_does_not_fit_stops_only_our_jobs(stock_train, domainbed, monkeypatch, changed):
+def test_a_checkout_that_turns_out_not_to_fit_stops_only_our_jobs(stock_train, domainbed, monkeypatch, changed):
     misc = domainbed.lib.misc
     if changed == "signature":
         monkeypatch.setattr(bridge, "_misfits", [])
@@ -209,3 +210,20 @@ def test_small_images_predict_alike_in_domainbed_and_after_load(stock_train, dom
     algorithm.load_state_dict(saved["model_dict"])
     with pytest.warns(UserWarning, match="by hand"):
         torch.testing.assert_close(load(run).adapt(x)(x), algorithm.eval().predict(x), atol=1e-4, rtol=1e-4)
+
+
+def test_a_job_whose_folder_is_deleted_and_made_again_does_not_end_as_done(
+    stock_train, domainbed, tmp_path, monkeypatch
+):
+    update, steps = domainbed.algorithms.ERM.update, iter(range(99))
+
+    def delete_and_launch(*arguments):
+        if next(steps) == 3:
+            shutil.rmtree(tmp_path / "run0")
+            (tmp_path / "run0").mkdir()
+        return update(*arguments)
+
+    monkeypatch.setattr(domainbed.algorithms.ERM, "update", delete_and_launch)
+    with pytest.raises(DaermError, match="deleted while it ran"):
+        stock_train(flipping_domains([0, 1, 0]), "ERM", TINY, steps=9, checkpoint_freq=2)
+    assert not list((tmp_path / "run0").iterdir())

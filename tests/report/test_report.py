@@ -155,3 +155,44 @@ def test_any_record_gives_a_report_or_a_clear_error(tmp_path, field, junk, tail)
     (tmp_path / "results.jsonl").write_bytes(f"{json.dumps(good)}\n{json.dumps(bad)}\n".encode() + tail)
     with suppress(DaermError):
         assert "== " in render(build(read_sweep(tmp_path), list(METHODS)), "text")
+
+
+def edit(run, change):
+    records = [json.loads(line) for line in (run / "results.jsonl").read_text().splitlines()]
+    (run / "results.jsonl").write_text("".join(json.dumps(record) + "\n" for record in change(records)))
+
+
+FAULTS = {
+    "is unfinished": lambda run: (run / "done").unlink(),
+    "lacks records": lambda run: edit(run, lambda records: records[1:]),
+    "differ in x": lambda run: edit(run, lambda records: [r | {"hparams": r["hparams"] | {"x": 2}} for r in records]),
+    "differ in backbone": lambda run: edit(
+        run, lambda rs: [r | {"hparams": r["hparams"] | {"backbone": "b"}} for r in rs]
+    ),
+}
+
+
+@pytest.mark.parametrize("form", ["text", "markdown", "latex", "csv"])
+@pytest.mark.parametrize("reason", FAULTS)
+def test_a_doubtful_run_marks_what_rests_on_it(daerm, tmp_path, form, reason):
+    def report():
+        daerm(
+            "report", tmp_path / "s", "--selection", "training-domain", "--format", form, "--output", tmp_path / "out"
+        )
+        return (tmp_path / "out").read_text().replace("\\*", "*").splitlines()
+
+    write_sweep(tmp_path / "s", pairs=False)
+    assert not any("*" in line for line in report())
+    FAULTS[reason](tmp_path / "s/DAERM-1-0-2")
+    marked = [line for line in report() if "*" in line]
+    assert any(reason in line for line in marked) and len(marked) > 4
+    assert not any(line.strip("| ").startswith("ERM") or ",ERM*" in line for line in marked)
+    if form == "text":
+        accuracy, average, gain = (line.count("*") for line in marked[:3])
+        assert (accuracy, average, gain) == (5 if "differ" in reason else 2, 2, 3)
+
+
+def test_the_report_never_replaces_a_runs_file(daerm, tmp_path):
+    target = write_sweep(tmp_path, pairs=False) / "ERM-0-0-0/results.jsonl"
+    before = target.read_bytes()
+    assert "another file" in daerm("report", tmp_path, "--output", target, code=2) and target.read_bytes() == before

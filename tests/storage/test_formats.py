@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from domainbed_daerm import DaermError, load
 from domainbed_daerm.data.arrays import read_arrays
 from domainbed_daerm.settings.declared import BEFORE_DECLARED, Settings
+from domainbed_daerm.settings.reading import Reading
 from domainbed_daerm.storage import catalog, tensors
 from domainbed_daerm.storage.home import home
 
@@ -47,7 +48,7 @@ def test_a_stored_dataset_entry_and_unfinished_run_still_work(daerm, tmp_path, m
 
 
 def test_stored_features_keep_their_names_order_and_backbone():
-    dataset = read_arrays(V1 / "features.npz", Settings())
+    dataset = read_arrays(V1 / "features.npz", Settings(), Reading())
     assert (dataset.names, dataset.classes) == (["z", "a"], ["dog", "cat"])
     assert dataset.preprocessing.backbone == "resnet18.a1_in1k"
     assert [domain.labels.tolist() for domain in dataset.domains] == [[1, 0], [1]]

@@ -1,4 +1,5 @@
 import copy
+import errno
 import json
 import os
 from contextlib import suppress
@@ -190,6 +191,7 @@ OPTIONS = st.dictionaries(
 )
 
 
+@pytest.mark.filterwarnings("ignore:.*not Unicode")
 @given(
     OPTIONS.map(lambda options: json.dumps(options).encode()) | st.binary() | st.text('steps=1.[]"\n ').map(str.encode)
 )
@@ -201,3 +203,41 @@ def test_any_config_gives_a_job_or_a_clear_error(tmp_path, content):
         assert all(getattr(job, name) == value for name, value in options.items())
         assert job.steps is None or (type(job.steps) is int and job.steps > 0)
         assert np.isfinite(job.holdout_fraction)
+
+
+def test_a_resume_takes_another_spelling_of_its_data_but_not_other_images(daerm, tmp_path, monkeypatch):
+    rows = image_tree(tmp_path / "data")
+    options = ["--algorithm", "ERM", "--steps", 1, "--hparams", {"batch_size": 2}, "--output_dir", tmp_path / "run"]
+    with monkeypatch.context() as patch:
+        patch.setattr(loop.RunFolder, "finish", lambda *_: None)
+        daerm("train", tmp_path / "data", *options)
+    picture = rows[0][0].read_bytes()
+    rows[0][0].write_bytes(rows[1][0].read_bytes())
+    assert "differs in the images" in daerm("train", tmp_path / "data", *options, code=2)
+    rows[0][0].write_bytes(picture)
+    assert "Resuming" in daerm("train", f"{tmp_path / 'data'}/", *options)
+
+
+def test_a_stale_lock_without_flock_does_not_block(daerm, data, tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/.lock").write_text("1\nanother-node\n")
+    assert "Selected" in daerm("train", data, "--steps", 1, "--hparams", TINY, "--output_dir", tmp_path / "run")
+
+
+def test_repeated_flags_add_up(daerm, data, tmp_path):
+    flags = ["--test_envs", 0, "--test_envs", 3, "--hparams", {"lr": 0.5}, "--hparams", {"batch_size": 3}]
+    daerm("train", data, "--algorithm", "ERM", "--steps", 1, *flags, "--output_dir", tmp_path / "run")
+    (record,) = records_of(tmp_path / "run")
+    assert (record["args"]["test_envs"], record["hparams"]["lr"], record["hparams"]["batch_size"]) == ([0, 3], 0.5, 3)
+
+
+def test_too_much_for_memory_or_for_mmd_names_the_settings(daerm, data, tmp_path, monkeypatch):
+    command = ["train", data, "--steps", 1, "--overwrite", "--output_dir", tmp_path / "run", "--hparams"]
+    assert "Lower batch_size" in daerm(*command, {"batch_size": 10**12}, code=2)
+    assert "domains_per_step" in daerm(*command, TINY | {"batch_size": 900}, "--algorithm", "DAMMD")
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    assert "not enough memory" in daerm(*command, TINY, code=2)

@@ -20,5 +20,5 @@ class CORAL(ERM):
 
 
 @register_algorithm
-class DACORAL(DAERM, CORAL):
+class DACORAL(CORAL, DAERM):
     """DA-ERM plus that penalty, on the layer that joins features and prototype."""

@@ -1,0 +1,67 @@
+"""Finds inputs that two domains share, as after a folder was copied or linked."""
+
+import hashlib
+import os
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from ..core.progress import progress
+from .domains import Dataset, Domain
+from .files import ImageFiles
+from .inputs import in_batches
+
+MANY = 0.2  # of a domain's inputs
+_MOST_FILES, _MOST_ROWS, _SAMPLE, _MOST_OWNERS = 50_000, 500_000, 5000, 20
+
+
+def shared_inputs(dataset: Dataset) -> Iterator[tuple[bool, str]]:
+    """For pairs of domains that share labelled inputs: whether those are many, and a sentence on it."""
+    total, are_files = sum(map(len, dataset.domains)), isinstance(dataset.domains[0].inputs, ImageFiles)
+    stride = total // _SAMPLE if total > (_MOST_FILES if are_files else _MOST_ROWS) else 1
+    owners, sizes, chance, seen = defaultdict(list), [], [], set[str]()
+    for env, domain in enumerate(progress(dataset.domains, "Comparing domains", leave=False)):
+        marks = _file_marks(domain, stride, seen) if are_files else _array_marks(domain, stride)
+        for mark in set(marks):
+            owners[mark].append(env)
+        sizes.append(len(set(marks)))
+        chance.append(1 - sizes[-1] / max(len(marks), 1))  # rows of a few discrete values repeat within a domain too
+    pairs = Counter((a, b) for envs in owners.values() for b in envs[1:] for a in envs[:_MOST_OWNERS] if a < b)
+    for (a, b), count in pairs.most_common():
+        smaller, larger = sorted((a, b), key=sizes.__getitem__)
+        many = count > 2 and count / sizes[smaller] > MANY + 2 * chance[larger]
+        if many or are_files or chance[larger] < 0.01:
+            amount = f"about {count * stride}" if stride > 1 else f"{count} of {len(dataset.domains[smaller])}"
+            names, what = dataset.names, "images" if are_files else "inputs"
+            yield many, f"The domains {names[a]!r} and {names[b]!r} share {amount} {what}."
+
+
+def _file_marks(domain: Domain, stride: int, seen: set[str]) -> list[bytes]:
+    """A sample goes by the file's name, so that it takes a copy along with its original."""
+    paths, rows = domain.inputs.rows, []
+    for row, path in enumerate(paths):
+        chosen = stride == 1 or zlib.crc32(os.fsencode(path[path.rfind(os.sep) + 1 :])) % stride == 0
+        if chosen and path not in seen:  # a manifest that lists one file twice means to
+            seen.add(path)
+            rows.append(row)
+
+    def mark(row: int) -> bytes:
+        content = Path(paths[row]).read_bytes() if os.path.isfile(paths[row]) else os.fsencode(paths[row])
+        return hashlib.sha256(content + domain.labels[row].tobytes()).digest()
+
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(mark, rows[: 10 * _SAMPLE]))
+
+
+def _array_marks(domain: Domain, stride: int) -> list[bytes]:
+    marks = []
+    for rows in in_batches(np.arange(len(domain)), 1024):
+        x = domain.inputs.load(rows).flatten(1).numpy()
+        # A sample goes by the content, so that it takes a copy along with its original.
+        chosen = np.flatnonzero(x.view(np.uint8).sum(1) % min(stride, 101) == 0)
+        marks += [hashlib.sha256(x[row].tobytes() + domain.labels[rows[row]].tobytes()).digest() for row in chosen]
+    return marks

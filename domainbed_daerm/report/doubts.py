@@ -1,0 +1,78 @@
+"""Runs that must not reach a table unmarked. We pool them as collect_results does, but say so."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from ..method.algorithms.registry import registered
+from ..settings.declared import ANY_JOB, DECLARED, names_in
+
+JOB = ["dataset", "algorithm", "trial", "test_envs", "draw"]
+_NEVER_SEARCHED = ("freeze_bn", "data_augmentation", "class_balanced", "resnet18", "resnet50_augmix", "vit")
+_INCIDENTAL = {"eval_train_points", "backbone_weights", "torch_compile"}  # no tabulated number follows from these
+
+
+def doubt_about_run(records: list[dict[str, Any]], is_done: bool) -> str | None:
+    steps, planned = [record["step"] for record in records], records[0]["args"].get("steps")
+    gaps = [b - a for a, b in itertools.pairwise(steps)]
+    if not is_done:
+        return f"is unfinished, and counts up to step {steps[-1]}"
+    every = records[0]["args"].get("checkpoint_freq")
+    every = every if isinstance(every, int) else max(gaps[:1], default=0)
+    is_even = set(gaps[:-1]) <= {every} and all(gap <= every for gap in gaps[-1:])
+    if steps[0] != 0 or not is_even or (isinstance(planned, int) and steps[-1] != planned - 1):
+        return "is marked done but lacks records, as after `delete_incomplete` on a live sweep. Delete it and relaunch"
+    return None
+
+
+def doubts_about_pooling(runs: pd.DataFrame) -> Iterator[tuple[list[str], str]]:
+    """`runs` has a record of each. Gives the runs concerned, and the reason."""
+    for _, same in runs.groupby(JOB):
+        if len(same) > 1:
+            yield list(same["run"]), f"{' and '.join(same['run'])} are the same job, and are pooled. Keep just one."
+    for (dataset, algorithm), group in runs.groupby(["dataset", "algorithm"]):
+        records = list(group["record"])
+        flags = [
+            f"--{name}"
+            for name in ("steps", "holdout_fraction", "task")
+            if _differ(r["args"].get(name) for r in records)
+        ]
+        if names := flags + _other_settings(algorithm, group):
+            yield (
+                list(group["run"]),
+                f"The runs of {algorithm} on {dataset} differ in {', '.join(names)}, and are pooled.",
+            )
+
+
+def _other_settings(algorithm: str, runs: pd.DataFrame) -> list[str]:
+    """The settings in which runs differ although no search explains it: other --hparams, or another release."""
+    kind, fixed = registered().get(algorithm), {*names_in(ANY_JOB), *_NEVER_SEARCHED}
+    fixed |= {name for name, setting in kind.declared().items() if not setting.draw} if kind else set()
+    # Draw 0 is the defaults in every trial. Any other draw is the same for all test domains of its trial.
+    draws = [group for _, group in runs.groupby([runs["draw"], runs["trial"].where(runs["draw"] > 0, 0)])]
+    differing = set()
+    for group in [runs, *draws]:
+        tables = [
+            {name: DECLARED[name].default for name in ("backbone", "image_size")} | r["hparams"]
+            for r in group["record"]
+        ]
+        names = fixed if group is runs else set().union(*tables)
+        differing |= {name for name in names - _INCIDENTAL if _differ(t[name] for t in tables if name in t)}
+    given = [_given(record) for record in runs["record"]]
+    differing |= {name for table in given for name in table.keys() - _INCIDENTAL if _differ(g.get(name) for g in given)}
+    return sorted(differing)
+
+
+def _given(record: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return dict(json.loads(record["args"].get("hparams") or "{}"))
+    except (ValueError, TypeError):
+        return {}
+
+
+def _differ(values: Any) -> bool:
+    first, *others = [*values] or [None]
+    return any(value != first for value in others)
