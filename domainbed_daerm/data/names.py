@@ -41,7 +41,7 @@ def likeness(name: str) -> str:
     """Equal for names that differ only in case, separators or the way a number is written."""
     if re.fullmatch(r"[+-]?\d{1,15}([.,]\d+)?([eE][+-]?\d+)?", name):
         return repr(float(name.replace(",", ".")))
-    return re.sub(r"[\s_-]", "", name.casefold()) or name
+    return re.sub(r"[\s_\u200b\ufeff-]", "", name.casefold()) or name
 
 
 def respellings(names: Iterable[str], reading: Reading) -> dict[str, str]:

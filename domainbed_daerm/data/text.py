@@ -34,6 +34,8 @@ def read_text(path: Path, encoding: str | None = None, fix: str = "name its enco
             raw = head + file.read()
     except OSError as error:
         raise DaermError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if not raw:
+        raise DaermError(f"{path} is empty. Fill it in, or leave it out.")
     # These are tried in order, after any byte-order mark. Statistical detection garbles short files.
     expected = [encoding or "utf-8", *([] if encoding else ["windows-1252"])]
     decoded = UnicodeDammit(raw, user_encodings=expected)
