@@ -19,11 +19,12 @@ sweep() {
     esac
 }
 
-# paper DATASET DATA_DIR OUTPUT_DIR [flags]: 20 draws by 3 trials, with the baselines, on the paper's
+# paper DATASET DATA_DIR OUTPUT_DIR [flags]: 20 draws by 8 trials, with the baselines, on the paper's
 # backbone: ResNet-50 with torchvision's ILSVRC12 weights and frozen batch-norm statistics.
+# The paper's Table 1 is the table by leave-one-domain-out selection. docs/sweeps.md has the cost.
 paper() {
     sweep "${3:?Usage: $0 DATA_DIR OUTPUT_DIR}" \
-        --datasets "$1" --data_dir "$2" --algorithms ERM MMD CORAL DAERM DAMMD DACORAL DAERMPlus \
-        --n_hparams 20 --n_trials 3 \
+        --datasets "$1" --data_dir "$2" --algorithms ERM MMD CORAL DAERM DAMMD DACORAL \
+        --n_hparams 20 --n_trials 8 \
         --hparams '{"resnet18": false, "resnet50_augmix": false, "freeze_bn": true}' "${@:4}"
 }

@@ -55,9 +55,10 @@ def settings_row(name):
         return "null" if value is None else str(value).lower()
 
     setting = DECLARED[name]
-    plus, small_plus = (table.get(name) for table in (DAERMPlus.defaults, DAERMPlus.small_defaults))
-    others = {"small": setting.small, "plus": plus, "small plus": small_plus}
-    default = "; ".join([shown(setting.default), *(f"{k}: {shown(v)}" for k, v in others.items() if v is not None)])
+    general = {"small": setting.default_for(pretrained=False)} if setting.small is not ... else {}
+    tables = {"plus": DAERMPlus.defaults, "small plus": DAERMPlus.small_defaults}
+    others = general | {label: table[name] for label, table in tables.items() if name in table}
+    default = "; ".join([shown(setting.default), *(f"{label}: {shown(value)}" for label, value in others.items())])
     return f"| `{name}` | {default} | {setting.in_words()} | {setting.meaning} | {setting.source} |"
 
 
@@ -76,7 +77,7 @@ def test_links_lead_somewhere_and_commands_parse(page):
         assert build_parser().parse_args(shlex.split(command, comments=True)).command
 
 
-@pytest.mark.parametrize("name, lr, domains", [("lt_imagenet", 0.005, "40-49"), ("geo_yfcc", 0.04, "47-61")])
+@pytest.mark.parametrize("name, lr, domains", [("lt_imagenet", 0.005, "60-69"), ("geo_yfcc", 0.04, "47-61")])
 def test_the_large_scale_recipes_are_valid_jobs(name, lr, domains):
     job = Job.read({**read_config(ROOT / f"sweeps/{name}.toml"), "data": "x", "output_dir": "y"})
     assert (job.hparams["lr"], job.hparams["proto_steps"], job.test_envs) == (lr, 1300, [domains])

@@ -44,10 +44,10 @@ def _held_out(record: dict[str, Any], data: str | None) -> Iterator[tuple[Any, .
     from ..data.splits import Splits
     from ..data.summary import summary
     from ..plugin.rebuilding import held_out_domains
-    from ..settings.declared import BEFORE_DECLARED, data_settings
+    from ..settings.declared import data_settings
     from ..settings.reading import Reading
 
-    args, hparams = record["args"], BEFORE_DECLARED | record["hparams"]
+    args, hparams = record["args"], {"normalise_all": False} | record["hparams"]
     if "env_names" not in args and not is_named(args["dataset"]):  # one of DomainBed's own datasets
         yield from held_out_domains({**args, "data_dir": data or args["data_dir"]}, hparams)
         return

@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trust_pickle", action="store_true", help="open a file with another checksum; it can run code"
     )
+    parser.add_argument("--paper", action="store_true", help="one row for each label of an image, as in the paper")
     add_output(parser, "FILE.csv")
 
 
@@ -41,5 +42,7 @@ def run(args: argparse.Namespace) -> None:
             f"No image was found for {len(empty)} countries, which would shift the others' indices. "
             f"Looked for files like {example}. Check --images and --pattern."
         )
-    write_manifest(args.output, list(found.columns), found.itertuples(index=False))
+    written = geoyfcc.single_labels(found) if args.paper else found
+    write_manifest(args.output, list(written.columns), written.itertuples(index=False))
     print(f"Wrote {len(found)} of {len(rows)} images ({len(found) / len(rows):.1%}) to {args.output}.")
+    print(f"It has {len(written)} rows.")

@@ -70,6 +70,8 @@ def held_out_findings(dataset: Dataset, splits: Splits) -> Iterator[Finding]:
         yield True, f"The training domains have only the class {dataset.classes[known.argmax()]!r}. Hold out others."
     are_files = isinstance(trained[0].inputs, ImageFiles)
     used = set().union(*(domain.inputs.rows for domain in trained)) if are_files and dataset.is_split else set()
+    if used and (count := sum(len(used.intersection(splits.outs[env].inputs.rows)) for env in splits.train)):
+        yield False, f"{count} validation images are trained on too, since rows repeat. Give the data `val` rows."
     for scored in (splits.ins[env] for env in splits.validation + splits.test):
         labels = scored.labels.reshape(len(scored), -1)
         if (unknown := 1 - (known[labels] & (labels >= 0)).any(1).mean()) == 1:

@@ -82,6 +82,12 @@ def locate_images(frame: pd.DataFrame, images: Path, pattern: str) -> pd.DataFra
     return pd.DataFrame(rows, columns=["path", "labels", "domain", "is_train", "found"])
 
 
+def single_labels(rows: pd.DataFrame) -> pd.DataFrame:
+    """A row for each label of an image. All keep the image's split, so no test image is trained on."""
+    split = rows.assign(labels=rows["labels"].map(lambda cell: cell.split(LABEL_SEPARATOR))).explode("labels")
+    return split.rename(columns={"labels": "label"}).drop_duplicates()
+
+
 def _identifiers(metadata: Any) -> dict[str, str]:
     """A row of YFCC100M begins with its line number, the photo's id and the photo's hash."""
     if isinstance(metadata, Mapping):

@@ -1,4 +1,4 @@
-"""Deals a labelled collection into long-tailed domains. The paper does not give its construction; this is ours."""
+"""Deals a labelled collection into long-tailed domains that share no image. lt_imagenet.py has the paper's way."""
 
 import math
 from collections.abc import Sequence

@@ -34,6 +34,7 @@ class DomainEncoder(nn.Module):
     scale: Tensor
     points: Tensor  # (training domains, proto_points, size): single inputs' standardised embeddings, if redrawn
     counts: Tensor
+    stand_in: Tensor  # the position of the training domain whose prototype new domains get in place of their own
 
     def __init__(
         self, backbone: Callable[[Settings], nn.Module], shape: tuple[int, ...], domains: int, settings: Settings
@@ -50,10 +51,15 @@ class DomainEncoder(nn.Module):
         self.register_buffer("scale", torch.ones(()))
         self.register_buffer("points", torch.zeros(domains, stored_points, self.size))
         self.register_buffer("counts", torch.zeros(domains, dtype=torch.long))
+        if settings.proto_source == "random":
+            self.register_buffer("stand_in", torch.zeros((), dtype=torch.long))
 
     def build(self, seed: int) -> tuple[nn.Sequential, int]:
         """A new Φ, a backbone and a projection, and the size of its output."""
         with seeded(seed):
+            if self.settings.proto_source == "mean":  # the pooled features themselves
+                backbone = self._backbone(self.settings)
+                return nn.Sequential(backbone), width_of(backbone)
             raw = self.settings.proto_on_inputs and not is_pretrained(self._shape, self.settings.backbone)
             backbone = _RawInputs(self._shape) if raw else self._backbone(self.settings)
             size = self.settings.proto_dim or max(width_of(backbone) // 4, 1)
@@ -94,7 +100,7 @@ class DomainEncoder(nn.Module):
         """Fix the training prototypes and the standardisation, from each training domain's embeddings."""
         means = torch.stack([Prototype.of([points]).mean for points in embedded])
         self.prototypes.copy_(means)
-        if self.settings.proto_standardize:
+        if self.settings.spread is not None:
             variance = (means - means.mean(0)).square().mean()
             if self.settings.proto_redraw and len(means) > 1:
                 # Training sees redrawn prototypes. Where domains are alike, their noise is most of the spread.
@@ -103,7 +109,7 @@ class DomainEncoder(nn.Module):
             spread = variance.sqrt()
             self.centre.copy_(means.mean(0))
             # With no spread, as with one domain, training cannot learn what a prototype means: it stays zero.
-            self.scale.fill_(self.settings.proto_scale / spread if spread > 1e-6 * means.abs().max() else 0)
+            self.scale.fill_(self.settings.spread / spread if spread > 1e-6 * means.abs().max() else 0)
         for position, points in enumerate(embedded):
             self.counts[position] = len(points)
             if self.settings.proto_redraw:

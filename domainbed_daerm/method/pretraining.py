@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core.devices import read_back
+from ..core.ranks import Ranks
 from ..data.feed import Feed
 from ..data.plans import Batch, Plan
 from ..networks.stepper import Stepper
@@ -24,9 +25,10 @@ def draw_episode(sizes: Sequence[int], per_domain: int, settings: Settings, seed
     domains = rng.choice(len(sizes), count, replace=False)
     # Without replacement where possible, so that no query is also in its own support.
     indices = [rng.choice(sizes[d], per_domain, replace=sizes[d] < per_domain) for d in domains]
-    # The domains are in random order, so neighbours make random pairs.
-    real, pairs = np.arange(count), np.arange(count // 2 if settings.proto_mixup else 0)
-    left, right = np.concatenate([real, 2 * pairs]), np.concatenate([real, 2 * pairs + 1])
+    # The domains are in random order, so neighbours make random pairs. The disjoint ones come first.
+    real, blends = np.arange(count), int(count * settings.proto_blends) if settings.proto_mixup else 0
+    pairs = np.concatenate([real[: count - 1 : 2], real[1::2], real[count - count % 2 :]])[:blends]
+    left, right = np.concatenate([real, pairs]), np.concatenate([real, (pairs + 1) % count])
     weights = np.concatenate([np.ones(count), rng.uniform(0.2, 0.8, len(pairs))])
     return Plan(domains, np.full(count, per_domain), left, right, weights).reading(indices, rng)
 
@@ -48,26 +50,37 @@ def prototypical_loss(embedded: Tensor, support_frac: float) -> tuple[Tensor, Te
 class Pretraining:
     """Phase 1 in progress. `history` holds the loss and accuracy of each step that has been read back."""
 
-    stepper: Stepper
+    network: nn.Module
+    settings: Settings
     seed: int
+    steps: int
+    ranks: Ranks
     history: list[list[float]] = field(default_factory=list)
     _unread: list[dict[str, Tensor]] = field(default_factory=list)
 
-    def step(self, episode: Batch) -> None:
-        settings, step = self.stepper.settings, len(self.history) + len(self._unread)
-        with episode.seeded(self.seed, step):
-            embedded = episode.whole(self.stepper.forward(episode.x))
+    def __post_init__(self) -> None:
+        settings = self.settings
+        self.stepper = Stepper(self.network, settings, settings.proto_lr, settings.proto_weight_decay, self.ranks)
+
+    def plans(self, feed: Feed) -> Callable[[int], Plan]:
+        sizes = [len(source) for source in feed.sources]
+        return functools.partial(draw_episode, sizes, self.settings.proto_batch_size, self.settings, self.seed)
+
+    def loss(self, embedded: Tensor, episode: Batch) -> tuple[Tensor, Tensor]:
         by_domain = embedded.view(len(episode.sizes), episode.sizes[0], -1)
-        loss, accuracy = prototypical_loss(by_domain, settings.proto_support_frac)
+        return prototypical_loss(by_domain, self.settings.proto_support_frac)
+
+    def step(self, episode: Batch) -> None:
+        step = len(self.history) + len(self._unread)
+        with episode.seeded(self.seed, step):
+            loss, accuracy = self.loss(episode.whole(self.stepper.forward(episode.x)), episode)
         self.stepper.backward(loss)
-        self.stepper.descend(step, settings.proto_steps)
+        self.stepper.descend(step, self.steps)
         self._unread.append({"loss": loss.detach(), "accuracy": accuracy})
 
     def run(self, feed: Feed, after_step: Callable[["Pretraining"], None]) -> None:
         """Take the remaining steps."""
-        settings, sizes = self.stepper.settings, [len(source) for source in feed.sources]
-        steps = range(len(self.history), settings.proto_steps)
-        draw = functools.partial(draw_episode, sizes, settings.proto_batch_size, settings, self.seed)
+        steps, draw = range(len(self.history), self.steps), self.plans(feed)
         with feed.progress(feed.steps(draw, steps), "Pretraining", total=steps.stop, initial=steps.start) as bar:
             for episode in bar:
                 self.step(episode)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.plans import Batch, Plan
+from ..data.splits import balanced_chances
 from ..settings.declared import Settings
 
 
@@ -18,6 +19,23 @@ def draw_step(domains: np.ndarray, sizes: np.ndarray, settings: Settings, seed: 
     partners = np.where(blended, (own + rng.integers(1, max(count, 2), count)) % count, own)
     weights = np.where(blended, rng.random(count), 1.0)
     return Plan(domains, sizes, own, partners, weights, redraw=rng.random((count, settings.proto_redraw)))
+
+
+class Sampler:
+    """Draws `batch_size` inputs from each domain of a step, with replacement as DomainBed does.
+
+    A plan follows from the seed and its step, so a resumed run draws the same.
+    """
+
+    def __init__(self, labels: list[np.ndarray], settings: Settings, seed: int) -> None:
+        self.sizes, self.settings, self.seed = [len(domain) for domain in labels], settings, seed
+        self.chances = [balanced_chances(domain) if settings.class_balanced else None for domain in labels]
+
+    def __call__(self, step: int) -> Plan:
+        rng, size, count = np.random.default_rng([self.seed, step, 1]), self.settings.batch_size, len(self.sizes)
+        chosen = np.sort(rng.choice(count, min(self.settings.domains_per_step or count, count), replace=False))
+        indices = [rng.choice(self.sizes[d], size, p=self.chances[d]) for d in chosen]
+        return draw_step(chosen, np.full(len(chosen), size), self.settings, self.seed, step).reading(indices, rng)
 
 
 @dataclass

@@ -62,7 +62,7 @@ class Centring(nn.Module):
 
 
 class ConditionedClassifier(Classifier):
-    """`head(relu(bottleneck(concat(features(x), prototype))))`.
+    """`head(relu(bottleneck(concat(projection(features(x)), prototype))))`.
 
     The bottleneck's columns for the prototype are a layer of their own, `shift`, which runs once per domain
     and not once per input. With `proto_gain` the prototype also scales each unit (FiLM; Perez et al., 2018).
@@ -71,6 +71,8 @@ class ConditionedClassifier(Classifier):
     def __init__(self, featurizer: nn.Module, classes: int, settings: Settings, size: int) -> None:
         units, width = settings.bottleneck_dim, width_of(featurizer)
         super().__init__(featurizer, classes, settings, units)
+        self.projection = nn.Linear(width, settings.feature_dim) if settings.feature_dim else None
+        width = settings.feature_dim or width
         self.centring = Centring(width, settings.centred_scale) if settings.centred_scale else None
         self.bottleneck = nn.Linear(width, units)
         self.shift = nn.Linear(size, units, bias=False)
@@ -85,6 +87,7 @@ class ConditionedClassifier(Classifier):
 
     def head(self, features: Tensor, prototypes: Any, groups: Any = None, ranks: Any = None) -> tuple[Tensor, Tensor]:
         """Row r belongs to `prototypes[groups[r]]`. Only a training step gives several, and `groups` and `ranks`."""
+        features = features if self.projection is None else self.projection(features)
         units = self.bottleneck(features if self.centring is None else self.centring(features, ranks))
         # A product with a one-hot matrix: unlike indexing, its gradient is deterministic on a GPU.
         pick = None if groups is None else torch.eye(len(prototypes), device=groups.device)[groups].to(prototypes)
@@ -111,4 +114,8 @@ class ConditionedClassifier(Classifier):
             weight.mul_(gain[:, None])
             bias.mul_(gain)
         bias.add_(self.shift(prototype))
+        if self.projection is not None:  # two linear layers with nothing between them are one
+            bias.add_(weight @ self.projection.bias)
+            layer: Any = plain.bottleneck
+            layer.weight, layer.in_features = nn.Parameter(weight @ self.projection.weight), self.projection.in_features
         return plain

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import ModuleType
@@ -10,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..core.devices import device_of
-from ..core.errors import DaermError, explaining_lack_of_memory
+from ..core.errors import DaermError, explaining_lack_of_memory, warn
 from ..core.processes import reuse_freed_memory
 from ..data.feed import Feed
 from ..data.inputs import typical_size
@@ -19,12 +20,13 @@ from ..method.algorithms import registry
 from ..method.algorithms.base import Minibatches
 from ..method.algorithms.erm import ERM
 from ..settings.declared import DECLARED, LOOP, Settings, names_in
+from ..settings.earlier import completed
 from ..storage.keeper import Keeper
 from . import bridge
 from .bridge import Environment
 from .fit import misfit
 from .hparams_registry import fit_defaults_to_network
-from .inputs import inputs_of
+from .inputs import inputs_of, is_random, labels_of
 from .networks import record_normalisation
 
 
@@ -36,6 +38,7 @@ class Bridged(ERM):
             bridge.check_fit()
             reuse_freed_memory()
             fit_defaults_to_network(type(self), input_shape, hparams)
+        hparams = completed(hparams)
         record_normalisation(input_shape, hparams)
         for name in names_in(LOOP):
             if {**self.default_hparams(True), **hparams}[name] != DECLARED[name].default:
@@ -88,7 +91,8 @@ class Bridged(ERM):
         # After a reload, the training domains are known by their content.
         mark = environment if self._environments or not known else inputs_of(environment.in_split, environment).digest()
         position = known.index(mark) if mark in known else None
-        source = inputs_of(environment.out_split if position is None else environment.in_split, environment)
+        split = environment.out_split if position is None else environment.in_split
+        source = inputs_of(split, environment, self.settings.proto_augmented)
         feed = Feed([source], device_of(self.network), environment.workers)
         return feed.support(0, self.settings.proto_points, position)
 
@@ -105,10 +109,14 @@ class Bridged(ERM):
             and not self.is_pretrained_on(self.input_shape, self.hparams)
         ):
             print(f"Warning: proto_lr={settings.proto_lr} is for pretrained backbones. This one needs about 1e-3.")
-        sources = [inputs_of(environment.in_split, environment) for environment in environments]
+        sources = [inputs_of(env.in_split, env, settings.proto_augmented) for env in environments]
+        if not settings.proto_augmented and is_random(sources[0]):
+            warn("This dataset has random transforms that the plugin cannot turn off, so prototypes see them too.")
+        labels = [labels_of(env.in_split) for env in environments] if self.prepares_on_labels else []
+        self.total_steps = getattr(sys.modules["__main__"], "n_steps", None) if args else None
         label = f"{len(sources)} domains, {sum(map(len, sources))} inputs of shape {self.input_shape}"
         label += f" ({args.dataset}, trial {args.trial_seed}, test_envs {args.test_envs})" if args else ""
-        self.prepare(Feed(sources, device_of(self.network), environments[0].workers), Keeper(label))
+        self.prepare(Feed(sources, device_of(self.network), environments[0].workers, labels=labels), Keeper(label))
         self.status.input_size = typical_size(sources)
         self.status.classes = [str(name) for name in getattr(whole, "classes", [])]
         if dataclasses.is_dataclass(getattr(whole, "preprocessing", None)):

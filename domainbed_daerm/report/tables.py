@@ -138,12 +138,24 @@ def _fixed_split_table(records: pd.DataFrame) -> Iterator[Table]:
     ours = ours.assign(val_envs=[_ranges(record["args"].get("val_envs")) for record in ours["record"]])
     for (*names, held_out, validation), group in ours.groupby(["dataset", "algorithm", "test_envs", "val_envs"]):
         best = [max(trial["record"], key=lambda record: record["val_acc"]) for _, trial in group.groupby("trial")]
-        scores = [_over_trials([record.get(name) for record in best], group["marked"].any()) for name in metrics]
+        marked = group["marked"].any()
+        seen = [
+            _over_trials([_on_training_domains(record, name) for record in best], marked) for name in ("acc", "top5")
+        ]
+        scores = seen + [_over_trials([record.get(name) for record in best], marked) for name in metrics]
         rows.append([*names, _ranges(list(held_out)), validation, len(best), *scores])
     if rows:
         header = ["Dataset", "Algorithm", "Held out", "Validating", "Trials"]
-        header += ["Val top-1", "Val top-5", "Test top-1", "Test top-5"]
+        header += ["Train top-1", "Train top-5", "Val top-1", "Val top-5", "Test top-1", "Test top-5"]
         yield Table("Runs with a fixed split of domains, by validation", header, rows)
+
+
+def _on_training_domains(record: dict[str, Any], metric: str) -> float | None:
+    """On their test rows, or else on their `out` splits if those did not select the model."""
+    envs = set(range(env_count(record))) - set(record["args"]["test_envs"]) if record["args"].get("val_envs") else ()
+    scores = [record.get(f"train_test_{metric}")] if f"train_test_{metric}" in record else []
+    scores = scores or [record.get(f"env{env}_out_{metric}") for env in envs]
+    return sum(scores) / len(scores) if scores and all(isinstance(s, float) for s in scores) else None  # type: ignore
 
 
 def _over_trials(accuracies: list[Any], marked: bool) -> Score | None:

@@ -13,9 +13,6 @@ DOMAINBED, ADAPTIVE, ANY_JOB, LOOP = "domainbed", "adaptive", "any job", "daerm 
 _shared, _adaptive = partial(declare, scope=DOMAINBED, source="DomainBed"), partial(declare, scope=ADAPTIVE)
 _any_job, _loop = partial(declare, scope=ANY_JOB), partial(declare, scope=LOOP)
 
-# What a setting was, in effect, before it existed. A stored model or run that does not name it gets this.
-BEFORE_DECLARED = {"normalise_all": False}
-
 
 def _searched(default: Any, meaning: str, draw: Any, small_draw: Any = None, **details: Any) -> Any:
     """The draws are DomainBed's, which a test holds them to."""
@@ -51,12 +48,18 @@ class Settings:
     proto_support_frac: float = _adaptive(0.5, "Share of those that builds the prototype.", gt=0, lt=1, source="A")
     proto_lr: float = _adaptive(1e-6, "Pretraining learning rate.", small=1e-3, gt=0, source="A")
     proto_weight_decay: float = _adaptive(1e-5, "Pretraining weight decay.", ge=0, source="A")
-    proto_dim: int | None = _adaptive(None, "Prototype size; null: backbone width / 4.", ge=1, source="F")
-    proto_points: int = _adaptive(500, "Most inputs averaged into a prototype.", ge=1, source="F")
-    proto_mixup: bool = _adaptive(True, "Add blends of two domains to each pretraining step.", source="F")
-    proto_standardize: bool = _adaptive(True, "Centre and scale by the training prototypes.")
-    bottleneck_dim: int = _adaptive(1024, "Bottleneck width.", small=512, ge=1, source="F")
-    proto_scale: float = _adaptive(1.0, "Spread after standardising; 0 is a control.", small=2.0, ge=0)
+    proto_dim: int | None = _adaptive(1024, "Prototype size; null: backbone width / 4.", small=None, ge=1, source="P")
+    proto_points: int = _adaptive(200, "Most inputs averaged into a prototype.", small=500, ge=1, source="P")
+    proto_augmented: bool = _adaptive(False, "Let DomainBed's own datasets augment those inputs.")
+    proto_mixup: bool = _adaptive(True, "Add blends of two domains to each pretraining step.", source="P")
+    proto_blends: float = _adaptive(1.0, "How many, for each real domain.", small=0.5, gt=0, le=1, source="P")
+    proto_source: Literal["prototype", "softmax", "mean", "random", "none"] = _adaptive(
+        "prototype", "The rows of the paper's Table 3.", source="P"
+    )
+    feature_dim: int | None = _adaptive(1024, "Linear layer on the features; null: none.", small=None, ge=1, source="P")
+    bottleneck_dim: int = _adaptive(1024, "Width of the layer that joins the two.", small=512, ge=1, source="P")
+    proto_standardize: bool | None = _adaptive(None, "Centre and scale prototypes; null: if `proto_scale` is set.")
+    proto_scale: float | None = _adaptive(None, "Their spread after that; null: 1; 0 is a control.", small=2.0, ge=0)
     proto_on_inputs: bool = _adaptive(False, "With no pretrained backbone, Φ projects the inputs themselves.")
     proto_gain: bool = _adaptive(False, "The prototype also scales the bottleneck.")
     proto_redraw: int = _adaptive(0, "Rebuild prototypes from this many points each step; 0: never.", ge=0)
@@ -78,6 +81,13 @@ class Settings:
     lr_schedule: Literal["constant", "cosine", "step"] = _loop("constant", "`step` divides by 10 after each third.")
     warmup_frac: float = _loop(0.0, "Share of a phase spent warming up.", ge=0, lt=1)
     domains_per_step: int | None = _loop(None, "Domains drawn per main step; null: all.", ge=1)
+
+    @property
+    def spread(self) -> float | None:
+        """That of the standardised prototypes, or None if they are joined as they are."""
+        if self.proto_standardize is None:
+            return self.proto_scale
+        return (1.0 if self.proto_scale is None else self.proto_scale) if self.proto_standardize else None
 
     @classmethod
     def read(cls, hparams: Mapping[str, Any]) -> "Settings":

@@ -31,13 +31,13 @@ class Setting:
     le: float | None = None
     lt: float | None = None
     draw: Callable[[Any], Any] | None = None
-    small: Any = None
+    small: Any = ...  # the same
     small_draw: Callable[[Any], Any] | None = None
     scope: str = ""
     source: str = "ours"
 
     def default_for(self, pretrained: bool) -> Any:
-        return self.default if pretrained or self.small is None else self.small
+        return self.default if pretrained or self.small is ... else self.small
 
     def checked(self, name: str, value: Any) -> Any:
         """`value` as a plain Python value, if it is allowed. 1e3 is an integer, and 0 is false."""

@@ -42,7 +42,9 @@ class Keeper:
             tensors |= {f"points.{position}": part for position, part in enumerate(points)}
             return tensors | prefixed("embedding.", embedding.state_dict())
 
-        tensors = compute() if self.label is None else cached(_cache_key(recipe, encoder), self.label, compute)
+        # The baseline's backbone depends on the labels and on the draw, so no other job could use it.
+        label = None if encoder.settings.proto_source == "mean" else self.label
+        tensors = compute() if label is None else cached(_cache_key(recipe, encoder), label, compute)
         embedding.load_state_dict(under("embedding.", tensors))
         embedding.cpu()
         logged = {name: value.item() for name, value in tensors.items() if name.startswith("proto_")}
@@ -64,5 +66,19 @@ def _cache_key(recipe: str, encoder: Any) -> str:
     trained = [parameter.requires_grad for parameter in embedding.parameters()]
     unit = torch.cuda.get_device_name(encoder.centre.device) if encoder.centre.is_cuda else torch.get_num_threads()
     renormalised = [name for name, _ in embedding.named_buffers() if name.endswith("input_scale")]
-    parts = [recipe, encoder.settings.backbone, layers, trained, torch.__version__, unit, *renormalised]
+    # These leave the seed alone, and at their first release's values the key too.
+    later = {"proto_blends": 0.5, "proto_augmented": True, "proto_source": "prototype"}
+    values = {name: getattr(encoder.settings, name) for name in later}
+    values["proto_source"] = values["proto_source"].replace("random", "prototype")  # which trains alike
+    changed = {name: value for name, value in values.items() if value != later[name]}
+    parts = [
+        recipe,
+        encoder.settings.backbone,
+        layers,
+        trained,
+        torch.__version__,
+        unit,
+        *renormalised,
+        *changed.items(),
+    ]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

@@ -9,7 +9,8 @@ from torch import Tensor
 from ..core.errors import DaermError
 from ..core.unpickling import read_torch_file
 from ..networks.choice import is_large, is_normalised
-from ..settings.declared import BEFORE_DECLARED, data_settings
+from ..settings.declared import data_settings
+from ..settings.earlier import completed
 from .status import Status
 from .tensors import prefixed, read_tensors, under, write_tensors
 
@@ -53,7 +54,7 @@ def read_model(path: Path) -> StoredModel:
     if path.suffix.lower() not in (".pkl", ".pt", ".pth"):
         tensors, metadata = read_tensors(path, "model")
         metadata |= {"input_shape": tuple(metadata["input_shape"]), "tensors": tensors}
-        metadata["settings"] = {"centred_scale": None} | BEFORE_DECLARED | metadata["settings"]
+        metadata["settings"] = completed(metadata["settings"])
         return StoredModel(**{f.name: metadata[f.name] for f in fields(StoredModel) if f.name in metadata})
     try:
         return _from_domainbed(read_torch_file(path), path)
@@ -65,7 +66,7 @@ def read_model(path: Path) -> StoredModel:
 
 def _from_domainbed(saved: dict[str, Any], path: Path) -> StoredModel:
     state, shape = saved["model_dict"], tuple(saved["model_input_shape"])
-    hparams = BEFORE_DECLARED | saved["model_hparams"]
+    hparams = {"normalise_all": False, **completed(saved["model_hparams"])}  # a job records it where it is true
     if "network.centring.mean" not in state:
         hparams["centred_scale"] = None  # the hparams may not say, and then the default would
     if is_large(shape) and not hparams.get("backbone"):

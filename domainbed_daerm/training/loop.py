@@ -18,6 +18,7 @@ from ..core.seeding import seeded
 from ..data.feed import Feed
 from ..data.inputs import typical_size
 from ..method.pretraining import Pretraining
+from ..method.steps import Sampler
 from ..settings.job import Job
 from ..storage.keeper import Keeper
 from ..storage.models import StoredModel, predicting_part, write_model
@@ -25,7 +26,6 @@ from ..storage.tensors import prefixed, under
 from .evaluation import Evaluator
 from .preparation import Prepared, prepare
 from .run_folder import RunFolder
-from .sampler import Sampler
 
 
 def train(job: Job, quiet: bool = False) -> dict[str, Any] | None:
@@ -36,7 +36,7 @@ def train(job: Job, quiet: bool = False) -> dict[str, Any] | None:
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     try:
         with joined_ranks(device) as ranks:
-            prepared = prepare(job, ranks, {} if job.overwrite else ranks.on_first(folder.began_with), quiet)
+            prepared = prepare(job, ranks, None if job.overwrite else ranks.on_first(folder.began_with), quiet)
             run = Run(prepared, ranks, device, folder, quiet)
             ranks.on_first(lambda: folder.claim(prepared.identity(), job.overwrite))
             best = run.to_the_end()
@@ -58,6 +58,7 @@ class Run(Keeper):
         algorithm.ranks, algorithm.total_steps = ranks, prepared.steps
         self.algorithm, self.hparams = algorithm.to(device), algorithm.all_hparams()
         self.feed = Feed([domain.inputs for domain in self.domains], device, prepared.workers, ranks)
+        self.labelled = dataclasses.replace(self.feed, labels=[domain.labels for domain in self.domains])
         self.input_size = typical_size(self.feed.sources)
         self.records: list[dict[str, Any]] = []
         self.pending: dict[str, list[float]] = {}  # each step's values since the last record
@@ -69,7 +70,7 @@ class Run(Keeper):
     def to_the_end(self) -> dict[str, Any]:
         self._restore()
         if not self.algorithm.status.pretrained:
-            self.algorithm.prepare(self.feed, self)
+            self.algorithm.prepare(self.labelled if self.algorithm.prepares_on_labels else self.feed, self)
             if logged := self.algorithm.status.pretraining:
                 self._say(f"Pretraining: loss {logged['proto_loss']:.4f}, domain accuracy {logged['proto_acc']:.3f}")
                 self.pending = {name: [value] for name, value in logged.items()}
@@ -108,8 +109,8 @@ class Run(Keeper):
     def _train(self) -> None:
         prepared, algorithm, seed = self.prepared, self.algorithm, self.algorithm.status.seed
         evaluate = Evaluator(algorithm, prepared.splits, self.feed)
-        steps, labels = range(algorithm.status.steps, prepared.steps), [domain.labels for domain in self.domains]
-        batches = dataclasses.replace(self.feed, labels=labels).steps(Sampler(labels, algorithm.settings, seed), steps)
+        steps = range(algorithm.status.steps, prepared.steps)
+        batches = self.labelled.steps(Sampler(list(self.labelled.labels), algorithm.settings, seed), steps)
         self._say(f"Training {algorithm.name} on {len(self.domains)} domains, for {prepared.steps} steps.")
         algorithm.train()
         unread, began = [], time.monotonic()

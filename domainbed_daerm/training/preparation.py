@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from ..method.algorithms.erm import ERM
 from ..method.algorithms.registry import all_settings, find_algorithm
 from ..networks.choice import DEFAULT_BACKBONE
 from ..settings.declared import Settings, data_settings
+from ..settings.earlier import BEFORE_DECLARED, completed, first_defaults
 from ..settings.job import Job
 from ..settings.reading import Reading
 from ..settings.validation import validated
@@ -79,12 +81,14 @@ class Prepared:
         return digest.hexdigest()
 
 
-def prepare(job: Job, ranks: Ranks, began_with: dict[str, Any], quiet: bool = False) -> Prepared:
+def prepare(job: Job, ranks: Ranks, began_with: Mapping[str, Any] | None, quiet: bool = False) -> Prepared:
     kind = find_algorithm(job.algorithm)
     kind.refuse_own("update", "predict")
     if stray := job.hparams.keys() & {"resnet18", "resnet50_augmix", "vit", "dinov2"}:
         raise DaermError(f"The setting {min(stray)!r} is DomainBed's. Here, name a timm model in `backbone`.")
-    given = validated(job.hparams, all_settings() | kind.declared(), "setting") | began_with
+    given = {**completed(validated(job.hparams, all_settings() | kind.declared(), "setting")), **(began_with or {})}
+    is_first = began_with == {}  # a checkpoint of the first release, from before its first record
+    given |= BEFORE_DECLARED if is_first else {}
     checking = Checking(
         job.skip_unreadable, job.check_all_images or job.skip_unreadable, ranks, None if quiet else summary
     )
@@ -97,7 +101,8 @@ def prepare(job: Job, ranks: Ranks, began_with: dict[str, Any], quiet: bool = Fa
     act_on(list(held_out_findings(dataset, splits)), dataset.reading)
     pretrained = kind.is_pretrained_on(dataset.input_shape, given)
     drawn = kind.drawn_hparams(pretrained, seed_of(job.hparams_seed, job.trial_seed)) if job.hparams_seed else {}
-    hparams = kind.default_hparams(pretrained) | drawn | given
+    earlier = first_defaults(pretrained) | kind.stated_defaults(pretrained) if is_first else {}
+    hparams = kind.default_hparams(pretrained) | earlier | drawn | given
     hparams["backbone"] = hparams["backbone"] or (DEFAULT_BACKBONE if pretrained else None)
     settings = Settings.read(hparams)
     rows_per_step = settings.batch_size * min(settings.domains_per_step or len(splits.train), len(splits.train))

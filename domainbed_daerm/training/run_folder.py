@@ -7,13 +7,14 @@ moment leaves a state to continue from.
 import json
 import shutil
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from ..core.errors import DaermError
-from ..settings.declared import BEFORE_DECLARED
+from ..settings.earlier import completed
 from ..storage.atomic import PARTIAL_SUFFIX, replacing, write_text
 from ..storage.locks import Lock
 from ..storage.models import MODEL_NAME
@@ -69,12 +70,11 @@ class RunFolder:
         except DaermError as error:
             raise DaermError(f"{error} To start the run again, pass --overwrite.") from error
 
-    def began_with(self) -> dict[str, Any]:
-        """The settings of the unfinished run, if any. It goes on with those, whatever the defaults are by now."""
+    def began_with(self) -> Mapping[str, Any] | None:
+        """The settings of the unfinished run, if there is one. It goes on with those, whatever the defaults are now."""
         metadata = self.load()[1]
         records = metadata.get("log", {}).get("records")  # checkpoints of version 1 have settings only in these
-        settings = metadata.get("settings") or ({"centred_scale": None} | records[0]["hparams"] if records else {})
-        return metadata and BEFORE_DECLARED | settings
+        return completed(metadata.get("settings") or (records[0]["hparams"] if records else {})) if metadata else None
 
     def is_save_due(self) -> bool:
         return time.monotonic() - self._saved_at >= self.save_every

@@ -18,6 +18,7 @@ from domainbed_daerm import DaermError, load
 from domainbed_daerm.data import features, geoyfcc
 from domainbed_daerm.data.digits import rotated_digits
 from domainbed_daerm.data.longtail import LongTail
+from domainbed_daerm.data.lt_imagenet import PaperLongTail
 from domainbed_daerm.data.sources import open_dataset
 from domainbed_daerm.data.splits import Splits, balanced_chances, find_domains
 from domainbed_daerm.settings.declared import Settings
@@ -103,6 +104,37 @@ def test_long_tailed_domains_are_disjoint_with_heads_of_their_own(domains, tail_
     assert all(map(np.array_equal, dealt, recipe.deal(labels)))
 
 
+@given(st.integers(1, 6), st.sampled_from([0, 0.1, 0.5]), st.integers(0, 99))
+def test_the_papers_long_tail_draws_each_split_from_its_pool(domains, fraction, seed):
+    labels, images = np.arange(8 * 45) % 8, (20, 10, 10)
+    drawn = list(PaperLongTail(domains, 2, images, fraction, (2, 3), seed).draw([str(label) for label in labels]))
+    assert [(domain, split) for domain, split, _ in drawn] == list(itertools.product(range(domains + 5), range(3)))
+    heads = collections.defaultdict(set)
+    for domain, split, rows in drawn:
+        counts = np.bincount(labels[rows], minlength=8)
+        assert len(set(rows)) == len(rows) and sorted(counts) == [images[split] * fraction] * 6 + [images[split]] * 2
+        heads[domain].add(tuple(np.flatnonzero(counts == images[split])))
+    assert all(len(head) == 1 for head in heads.values())
+    pools = [set(np.concatenate([rows for _, split, rows in drawn if split == wanted])) for wanted in range(3)]
+    assert len(set().union(*pools)) == sum(map(len, pools))
+    trained = {label for domain, split, rows in drawn if domain < domains and split == 0 for label in labels[rows]}
+    assert {label for _, _, rows in drawn for label in labels[rows]} == trained
+
+
+def test_the_papers_manifest_trains_and_fills_table_2(daerm, tmp_path):
+    image_tree(tmp_path, domains=["tree"], classes="xyz", count=10)
+    sizes = "--domains 3 --head_classes 1 --head_images 4 --val_images 2 --test_images 4 --tail_fraction 0.5"
+    command = ["longtail", tmp_path / "tree", "--paper", *sizes.split(), "--output", tmp_path / "m.csv"]
+    assert "only without --paper" in daerm(*command, "--tail_images", 1, code=2)
+    assert "--val_envs 3-3 --test_envs 4-5" in daerm(*command, "--val_domains", 1, "--test_domains", 2)
+    options = ["--val_envs", 3, "--test_envs", "4-5", "--steps", 2, "--hparams", {"proto_steps": 1, "batch_size": 2}]
+    assert "Warning" not in daerm("train", tmp_path / "m.csv", *options, "--output_dir", tmp_path / "run")
+    best = max(records_of(tmp_path / "run"), key=lambda record: record["val_acc"])
+    names = [f"{group}_{metric}" for group in ("train_test", "val", "test") for metric in ("acc", "top5")]
+    assert daerm("report", tmp_path / "run").split()[-6:] == [f"{100 * best[name]:.1f}" for name in names]
+    assert "own splits would mix them" in daerm("dataset", "add", "Tail", tmp_path / "m.csv", code=2)
+
+
 def test_the_longtail_command_writes_a_manifest_that_opens(daerm, tmp_path):
     image_tree(tmp_path, domains=["tree"], classes="xyz", count=8)
     command = [
@@ -171,6 +203,11 @@ def test_geoyfcc_from_a_release_made_to_its_schema(daerm, tmp_path, monkeypatch,
     dataset = open_dataset(str(tmp_path / "geo.csv"), Settings())
     assert dataset.names[10] == "10 Land P" and dataset.classes == ["7", *map(str, range(30, 41)), "1200"]
     assert sorted(dataset.domains[0].labels[0]) == [0, 12] and dataset.domains[0].labels[1].tolist() == [1, -1]
+
+    daerm(*command[:-1], tmp_path / "paper.csv", "--pattern", pattern, "--paper")
+    single = Splits.of(open_dataset(str(tmp_path / "paper.csv"), Settings()), [], [10], 0.2, 0)
+    assert [sorted(part[0].labels) for part in (single.ins, single.outs)] == [[0, 0, 1, 12, 12], [0, 1, 12]]
+    assert not set(single.ins[0].inputs.rows) & set(single.outs[0].inputs.rows)
 
     hparams = {"batch_size": 1, "proto_steps": 1, "proto_batch_size": 2}
     daerm(

@@ -16,8 +16,8 @@ from domainbed_daerm.data import feed as feed_module
 from domainbed_daerm.data.feed import Feed
 from domainbed_daerm.data.inputs import TensorInputs
 from domainbed_daerm.data.sources import open_dataset
+from domainbed_daerm.method.steps import Sampler
 from domainbed_daerm.settings.declared import Settings
-from domainbed_daerm.training.sampler import Sampler
 
 DOMAINS = flipping_domains([0, 1, 0, 1])
 READS = {"item", "tolist", "numpy", "cpu", "nonzero", "equal", "__bool__", "__float__", "__int__", "__array__"}

@@ -49,12 +49,12 @@ def test_prototypical_loss_by_hand():
     assert accuracy == 0.5
 
 
-@given(st.integers(2, 9), st.integers(0, 999))
-def test_an_episode_has_real_domains_then_blends_of_two(domains, step):
-    plan, real = draw_episode([10] * domains, 6, Settings(), 0, step), min(domains, 4)
+@given(st.integers(2, 9), st.sampled_from([0.5, 1]), st.integers(0, 999))
+def test_an_episode_has_real_domains_then_blends_of_two(domains, share, step):
+    plan, real = draw_episode([10] * domains, 6, Settings(proto_blends=share), 0, step), min(domains, 4)
     assert len(set(zip(plan.domains.repeat(6), plan.indices))) == 6 * real
     feed = Feed([TensorInputs(row.repeat(10, 1)) for row in torch.eye(domains)], torch.device("cpu"))
-    mixed = next(feed.steps(lambda _: plan, [0])).x.view(real + real // 2, 6, domains)
+    mixed = next(feed.steps(lambda _: plan, [0])).x.view(real + int(real * share), 6, domains)
     assert (mixed == mixed[:, :1]).all() and (mixed[:real].amax(2) == 1).all()
     top_two = mixed[real:, 0].topk(2).values
     assert ((top_two >= 0.2) & (top_two <= 0.8)).all() and torch.allclose(top_two.sum(1), torch.ones(1))

@@ -13,7 +13,7 @@ def test_defaults_are_the_papers():
     assert (s.proto_lr, s.proto_weight_decay, s.proto_points, s.bottleneck_dim, s.mmd_gamma) == (
         1e-6,
         1e-5,
-        500,
+        200,
         1024,
         1,
     )

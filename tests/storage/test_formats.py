@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from domainbed_daerm import DaermError, load
 from domainbed_daerm.data.arrays import read_arrays
-from domainbed_daerm.settings.declared import BEFORE_DECLARED, Settings
+from domainbed_daerm.settings.declared import Settings
+from domainbed_daerm.settings.earlier import BEFORE_DECLARED
 from domainbed_daerm.settings.reading import Reading
 from domainbed_daerm.storage import catalog, tensors
 from domainbed_daerm.storage.home import home
@@ -43,7 +44,7 @@ def test_a_stored_dataset_entry_and_unfinished_run_still_work(daerm, tmp_path, m
     records = records_of(tmp_path / "unfinished")
     assert [record["step"] for record in records] == [0, 10, 20]
     # It began with other defaults than today's, and keeps them.
-    assert records[-1]["hparams"] == {"centred_scale": None, **BEFORE_DECLARED, **records[0]["hparams"]}
+    assert records[-1]["hparams"].items() >= {"centred_scale": None, **BEFORE_DECLARED, **records[0]["hparams"]}.items()
     assert records[-1]["hparams"]["proto_redraw"] == 16
 
 

@@ -12,6 +12,7 @@ from ...core.ranks import ALONE
 from ...core.seeding import seed_of
 from ...networks.choice import is_pretrained, make_backbone
 from ...settings.declared import DECLARED, Settings
+from ...settings.earlier import completed
 from ...settings.validation import Setting
 from ...storage.status import Status
 from .registry import reject_typos
@@ -38,7 +39,7 @@ class Algorithm(nn.Module):
         if num_domains < 1:
             raise DaermError("There is no training domain. Hold out fewer domains.")
         self.input_shape, self.num_classes, self.num_domains = tuple(input_shape), num_classes, num_domains
-        reject_typos(hparams, self.declared())
+        reject_typos(hparams := completed(hparams), self.declared())
         values = self.default_hparams(self.is_pretrained_on(input_shape, hparams)) | dict(hparams)
         own = {k: setting.checked(k, values[k]) for k, setting in self.declared().items() if setting != DECLARED.get(k)}
         self.settings, self.hparams = Settings.read(values), {**hparams, **own} if own else hparams

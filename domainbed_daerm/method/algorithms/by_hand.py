@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ...core.errors import warn
+from ...core.errors import DaermError, warn
 from ...data.feed import Feed
 from ...data.inputs import TensorInputs
 from ..pretraining import Pretraining, draw_episode
@@ -24,6 +24,8 @@ class ByHand:
     def pretrain(self, algorithm: "DAERM", minibatches: Minibatches) -> dict[str, float]:
         """Spend this update on phase 1. Returns nothing if there is no phase 1 to spend it on."""
         algorithm.check_count(minibatches)
+        if algorithm.settings.proto_source != "prototype":
+            raise DaermError("proto_source needs the splits. Use DomainBed's train script or `daerm train`.")
         self.warn(algorithm)
         encoder, settings, device = algorithm.encoder, algorithm.settings, algorithm.encoder.centre.device
         inputs, remaining, logged = [x.detach().cpu() for x, _ in minibatches], 0, {}

@@ -5,15 +5,16 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...core.errors import DaermError
+from ...core.seeding import seeded
 from ...data.feed import Feed
 from ...data.plans import Batch
 from ...data.support import Support
 from ...networks.classifiers import Classifier, ConditionedClassifier
-from ...networks.stepper import Stepper
 from ...storage.keeper import Keeper, Result
+from ..ablations import BaselinePretraining, SoftmaxPretraining
 from ..encoder import DomainEncoder
 from ..predictor import Predictor
 from ..pretraining import Pretraining
@@ -30,7 +31,16 @@ _DOMAINS_TO_CENTRE = 4
 class DAERM(ERM):
     """DA-ERM: ERM on (x, μ), where the prototype μ is the mean of a frozen embedding Φ over x's domain."""
 
+    @property
+    def is_plain(self) -> bool:
+        return self.settings.proto_source == "none"
+
     def make_network(self) -> Classifier:
+        self.by_hand, self.prepares_on_labels = ByHand(), self.settings.proto_source == "mean"
+        if self.is_plain:
+            return super().make_network()
+        if self.settings.proto_source == "softmax" and self.settings.proto_steps == 0:
+            raise DaermError("proto_source softmax is a way to train Φ, and proto_steps is 0. Raise that.")
         needed = min(_DOMAINS_TO_CENTRE, self.num_domains)
         if self.settings.centred_scale and (self.settings.domains_per_step or needed) < needed:
             raise DaermError(
@@ -38,29 +48,36 @@ class DAERM(ERM):
                 "prediction does. Raise domains_per_step, or set centred_scale to null."
             )
         self.encoder = DomainEncoder(self.make_backbone, self.input_shape, self.num_domains, self.settings)
-        self.by_hand = ByHand()
         backbone = self.make_backbone(self.settings)
         return ConditionedClassifier(backbone, self.num_classes, self.settings, self.encoder.size)
 
     def prepare(self, feed: Feed, keeper: Keeper) -> None:
         """Learn Φ, and fix the training domains' prototypes. It neither reads nor moves the job's random state."""
-        self.status.digests = feed.digests()
-        run = functools.partial(self._phase_one, feed, keeper)
-        points, self.status.pretraining = keeper.phase_one(self.encoder, self.status.digests, run)
-        self.encoder.set_prototypes(points)
+        if not self.is_plain:
+            self.status.digests = feed.digests()
+            run = functools.partial(self._phase_one, feed, keeper)
+            points, self.status.pretraining = keeper.phase_one(self.encoder, self.status.digests, run)
+            self.encoder.set_prototypes(points)
+        if self.settings.proto_source == "random":
+            self.encoder.stand_in.fill_(self.status.seed % self.num_domains)
         super().prepare(feed, keeper)
 
-    def prototypes_for(self, batch: Batch) -> Tensor:
+    def prototypes_for(self, batch: Batch) -> Tensor | None:
         """Each group's prototype, blended as its inputs are."""
+        if self.is_plain:
+            return None
         if sum(batch.sizes) == 1 and self.settings.centred_scale:
             raise DaermError("A step of one input cannot be centred. Raise batch_size, or set centred_scale to null.")
         own = self.encoder.for_step(batch.domains, batch.redraw)
         return torch.lerp(own[batch.partners], own, batch.weights.to(own.dtype)[:, None]) if batch.is_blended else own
 
     def adapt(self, unlabelled: Support) -> Predictor:
-        plain, encoder = super().adapt(unlabelled), self.encoder
-        if unlabelled.position is not None:
-            return dataclasses.replace(plain, standardised=encoder.standardise(encoder.prototypes[unlabelled.position]))
+        if self.is_plain:
+            return super().adapt(unlabelled)
+        plain, encoder, position = super().adapt(unlabelled), self.encoder, unlabelled.position
+        if position is not None or self.settings.proto_source == "random":
+            known = encoder.prototypes[encoder.stand_in if position is None else position]
+            return dataclasses.replace(plain, standardised=encoder.standardise(known))
         new = Prototype.of(unlabelled.through(encoder.embed))
         is_far = new.is_far_from(encoder.prototypes)
         return dataclasses.replace(plain, standardised=encoder.standardise(new.mean), prototype=new, is_far=is_far)
@@ -75,12 +92,18 @@ class DAERM(ERM):
 
     def start_pretraining(self, seed: int) -> Pretraining | None:
         """None if there is nothing to learn. One domain has no other to be told from."""
-        settings = self.settings
-        if self.num_domains == 1 or settings.proto_steps == 0:
+        settings, encoder, source = self.settings, self.encoder, self.settings.proto_source
+        if source != "mean" and (self.num_domains == 1 or settings.proto_steps == 0):
             return None
-        embedding = self.encoder.embedding.to(self.encoder.centre.device)
-        stepper = Stepper(embedding, settings, settings.proto_lr, settings.proto_weight_decay, self.ranks)
-        return Pretraining(stepper, seed)
+        kind, network, steps = Pretraining, encoder.embedding, settings.proto_steps
+        if source in ("mean", "softmax"):
+            kind, outputs = (
+                (BaselinePretraining, self.num_classes) if source == "mean" else (SoftmaxPretraining, self.num_domains)
+            )
+            steps = (self.total_steps or steps) if source == "mean" else steps
+            with seeded(seed + 1):
+                network = nn.Sequential(network, nn.Linear(encoder.size, outputs))
+        return kind(network.to(encoder.centre.device), settings, seed, steps, self.ranks)
 
     def _phase_one(self, feed: Feed, keeper: Keeper, seed: int) -> Result:
         self.encoder.embedding.load_state_dict(self.encoder.build(seed)[0].state_dict())

@@ -17,5 +17,7 @@ class DAERMPlus(DAERM):
         "centred_scale": 3.0,  # or that gain turns a young network's constant features into noise
         "proto_redraw": 8,  # small supports work, and differences that are only noise are ignored
         "weight_average": True,
+        # Stated, so that its results do not move with DAERM's defaults.
+        **{"proto_standardize": True, "proto_points": 500, "proto_blends": 0.5, "feature_dim": None},
     }
     small_defaults = {"virtual_domains": 0.5}  # fills the space between the training prototypes

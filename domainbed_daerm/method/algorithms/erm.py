@@ -29,6 +29,7 @@ class ERM(Algorithm):
     """Cross-entropy on the pooled training domains. A driver calls `prepare` once, then `step`, then `adapt`."""
 
     baseline = "ERM"
+    prepares_on_labels = False  # whether the feed that `prepare` gets must have them
 
     def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]):
         super().__init__(input_shape, num_classes, num_domains, hparams)
