@@ -36,14 +36,14 @@ def findings(dataset: Dataset) -> Iterator[Finding]:
         yield False, "The label -1 counts as a class. If it marks unlabelled rows, remove them."
     if lonely := lonely_domains(dataset):
         yield False, f"No other domain has any class of {few(lonely)}."
-    if isinstance(files := dataset.domains[0].inputs, ImageFiles) and (message := dim_range(list(files.rows))):
-        yield True, message
+    some = (
+        dataset.domains[:: len(dataset.domains) // 100 + 1] if isinstance(dataset.domains[0].inputs, ImageFiles) else []
+    )
+    if dim := {domain.name: message for domain in some if (message := dim_range(list(domain.inputs.rows)))}:
+        yield True, f"In {few(dim)}: {next(iter(dim.values()))}"
     if not dataset.has_repeats:
         for many, sentence in sorted(shared_inputs(dataset), key=lambda pair: not pair[0])[:_MOST_PAIRS]:
-            yield (
-                many,
-                f"{sentence} With one of them held out, those are both trained on and scored. Remove the copies.",
-            )
+            yield (many, f"{sentence} Those can be both trained on and scored. Remove the copies.")
 
 
 def act_on(found: list[Finding], reading: Reading) -> None:

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import NoReturn
 
-from ..core.errors import DaermError, few, warn
+from ..core.errors import DaermError, few, listed, warn
 from .names import WHOLE, likeness, split_in
 
 Folders = Collection[tuple[str, ...]]  # those that hold images, as the names from the root down
 _CONTAINER = re.compile(r"(images?|imgs?|pictures|photos|jpe?gs?|pngs?|data(set)?|raw|files)\d*")
+_UNLABELLED = re.compile(r"(?i)(seg_)?(unlabell?ed|extra|pred(ict)?|inference)")  # sets that stand beside the splits
 
 
 def infer_layout(folders: Folders) -> list[str]:
@@ -36,7 +37,13 @@ def _role(folders: Folders, above: list[str]) -> str:
                 f"out as domain/split/class/image. If they do name the {wanted[0]}, pass {_flag([*above, *wanted])}."
             )
     deep = {folder[depth] for folder in folders if len(folder) > depth + len(wanted)}
-    if "split" not in above and len({split for split, rest in map(split_in, deep) if not rest} - {None, WHOLE}) > 1:
+    kinds, all_named = {split for split, rest in map(split_in, deep) if not rest} - {None, WHOLE}, _kinds(names)
+    if "split" not in above and has_room and kinds and None not in all_named:  # as train, val_id and val_ood are
+        return "split"
+    many = len(kinds) + any(map(_UNLABELLED.fullmatch, deep)) > 1 or (
+        has_room and None not in all_named and len(all_named) > 1
+    )
+    if "split" not in above and many and (kinds or None not in all_named):
         _refuse_mixed(folders, above, names, wanted)
     if has_room and all(len(group) == 1 for group in siblings.values()):
         if len(names) == 1 and "domain" not in above:  # or one domain, with subfolders below its classes
@@ -55,9 +62,13 @@ def _siblings(folders: Folders, depth: int) -> dict[tuple[str, ...], set[str]]:
     return found
 
 
+def _kinds(names: set[str]) -> set[int | None]:
+    return {split_in(name)[0] for name in names}
+
+
 def _are_splits(names: set[str]) -> bool:
-    splits, rests = zip(*map(split_in, names))
-    return None not in splits and len({likeness(rest) for rest in rests}) == 1
+    rests = {_CONTAINER.sub("", likeness(split_in(name)[1])).removesuffix("set") for name in names}
+    return None not in _kinds(names) and len(rests) == 1
 
 
 def _is_wrapper(parent: tuple[str, ...], name: str) -> bool:
@@ -97,6 +108,8 @@ def _check_the_level_below(folders: Folders, levels: list[str]) -> None:
         _refuse(folders, levels, deeper)
     if groups and "split" not in levels and all(map(_are_splits, groups)):
         warn(f"The folders below the classes are pooled. If they are splits, pass {_flag([*levels, 'split'])}.")
+    elif _is_shared(by_class.values()) and "*" in levels:
+        _refuse(folders, levels, deeper, ["*"] * (depth - 1) + ["domain", "class"])
     elif _is_shared(by_class.values()):
         pooled = few(set().union(*groups))
         warn(f"The folders {pooled} below the classes are pooled. If they are the classes, pass {_flag(deeper)}.")
@@ -105,15 +118,17 @@ def _check_the_level_below(folders: Folders, levels: list[str]) -> None:
 def _refuse_mixed(folders: Folders, above: list[str], names: set[str], wanted: list[str]) -> NoReturn:
     others = few({name for name in names if split_in(name)[0] is None})
     fix = f" For the second, first move {others} into a split, or out of the way."
-    _refuse(folders, [*above, *wanted], [*above, "split", *wanted], fix * bool(others))
+    _refuse(folders, [*above, *wanted], [*above, "split", *wanted], more=fix * bool(others))
 
 
-def _refuse(folders: Folders, first: list[str], second: list[str], more: str = "") -> NoReturn:
+def _refuse(folders: Folders, *readings: list[str], more: str = "") -> NoReturn:
     def shown(levels: list[str]) -> str:
         found = [(role, {f[depth] for f in folders if len(f) > depth}) for depth, role in enumerate(levels)]
         return f"{_flag(levels)}: " + "; ".join(f"{role} {few(names)}" for role, names in found if role != "*")
 
-    raise DaermError(f"These folders can be read in two ways. Choose one.{more}\n  {shown(first)}\n  {shown(second)}")
+    raise DaermError(
+        f"These folders can be read in several ways. Choose one.{more}{listed(list(map(shown, readings)))}"
+    )
 
 
 def _flag(levels: list[str]) -> str:

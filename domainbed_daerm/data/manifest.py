@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ..core.errors import DaermError, few
+from ..core.errors import DaermError, few, warn
 from ..settings.reading import FirstReading, Reading
 from ..storage.atomic import replacing
 from .listing import Listing
@@ -105,6 +105,11 @@ def _find_header(lines: io.StringIO, file: Path, named: dict[str, str]) -> tuple
             found = {role: [header.index(name) for name in names if name in header] for role, names in wanted.items()}
             at = {role: places[0] for role, places in found.items() if places}
             if needed <= at.keys():
+                others = [i for i, name in enumerate(header) if "split" in name and i not in at.values()]
+                if "split" not in {*at, *named} and len(others) == 1:
+                    at["split"] = others[0]
+                elif "split" not in {*at, *named} and others:
+                    warn(f"The columns {few([cells[i] for i in others])} are ignored. Name one in --columns split=NAME")
                 return delimiter, header, at, number
             closest = max(closest, (len(at), len(cells), cells, set(at)), key=lambda candidate: candidate[:2])
     missing = sorted(needed - closest[3])

@@ -1,4 +1,4 @@
-"""Finds inputs that two domains share, as after a folder was copied or linked."""
+"""Finds inputs that two domains or two splits share, as after a folder was copied or linked."""
 
 import hashlib
 import os
@@ -14,6 +14,7 @@ from ..core.progress import progress
 from .domains import Dataset, Domain
 from .files import ImageFiles
 from .inputs import in_batches
+from .names import TRAIN
 
 MANY = 0.2  # of a domain's inputs
 _MOST_FILES, _MOST_ROWS, _SAMPLE, _MOST_OWNERS = 50_000, 500_000, 5000, 20
@@ -23,12 +24,21 @@ def shared_inputs(dataset: Dataset) -> Iterator[tuple[bool, str]]:
     """For pairs of domains that share labelled inputs: whether those are many, and a sentence on it."""
     total, are_files = sum(map(len, dataset.domains)), isinstance(dataset.domains[0].inputs, ImageFiles)
     stride = total // _SAMPLE if total > (_MOST_FILES if are_files else _MOST_ROWS) else 1
+    stride, what = (stride, "images") if are_files else (min(stride, 101), "inputs")
     owners, sizes, chance, seen = defaultdict(list), [], [], set[str]()
     for env, domain in enumerate(progress(dataset.domains, "Comparing domains", leave=False)):
         marks = _file_marks(domain, stride, seen) if are_files else _array_marks(domain, stride)
-        for mark in set(marks):
+        if domain.splits is not None:
+            train, rest = (
+                [m for row, m in marks.items() if (domain.splits[row] == TRAIN) == side] for side in (True, False)
+            )
+            count, repeats = len(set(train) & set(rest)), 1 - len(set(train)) / max(len(train), 1)
+            many = count > 2 and count / len(set(rest)) > MANY + 2 * repeats
+            if count and (many or are_files or repeats < 0.01):
+                yield many, f"In {domain.name!r}, the train split and the others share {count * stride} {what}."
+        for mark in set(marks.values()):
             owners[mark].append(env)
-        sizes.append(len(set(marks)))
+        sizes.append(len(set(marks.values())))
         chance.append(1 - sizes[-1] / max(len(marks), 1))  # rows of a few discrete values repeat within a domain too
     pairs = Counter((a, b) for envs in owners.values() for b in envs[1:] for a in envs[:_MOST_OWNERS] if a < b)
     for (a, b), count in pairs.most_common():
@@ -36,11 +46,11 @@ def shared_inputs(dataset: Dataset) -> Iterator[tuple[bool, str]]:
         many = count > 2 and count / sizes[smaller] > MANY + 2 * chance[larger]
         if many or are_files or chance[larger] < 0.01:
             amount = f"about {count * stride}" if stride > 1 else f"{count} of {len(dataset.domains[smaller])}"
-            names, what = dataset.names, "images" if are_files else "inputs"
+            names = dataset.names
             yield many, f"The domains {names[a]!r} and {names[b]!r} share {amount} {what}."
 
 
-def _file_marks(domain: Domain, stride: int, seen: set[str]) -> list[bytes]:
+def _file_marks(domain: Domain, stride: int, seen: set[str]) -> dict[int, bytes]:
     """A sample goes by the file's name, so that it takes a copy along with its original."""
     paths, rows = domain.inputs.rows, []
     for row, path in enumerate(paths):
@@ -54,14 +64,14 @@ def _file_marks(domain: Domain, stride: int, seen: set[str]) -> list[bytes]:
         return hashlib.sha256(content + domain.labels[row].tobytes()).digest()
 
     with ThreadPoolExecutor(8) as pool:
-        return list(pool.map(mark, rows[: 10 * _SAMPLE]))
+        return dict(zip(rows, pool.map(mark, rows[: 10 * _SAMPLE])))
 
 
-def _array_marks(domain: Domain, stride: int) -> list[bytes]:
-    marks = []
+def _array_marks(domain: Domain, stride: int) -> dict[int, bytes]:
+    marks = {}
     for rows in in_batches(np.arange(len(domain)), 1024):
         x = domain.inputs.load(rows).flatten(1).numpy()
         # A sample goes by the content, so that it takes a copy along with its original.
-        chosen = np.flatnonzero(x.view(np.uint8).sum(1) % min(stride, 101) == 0)
-        marks += [hashlib.sha256(x[row].tobytes() + domain.labels[rows[row]].tobytes()).digest() for row in chosen]
+        chosen = np.flatnonzero(x.view(np.uint8).sum(1) % stride == 0)
+        marks |= {rows[i]: hashlib.sha256(x[i].tobytes() + domain.labels[rows[i]].tobytes()).digest() for i in chosen}
     return marks

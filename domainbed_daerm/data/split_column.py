@@ -1,6 +1,7 @@
 """The columns `split` and `is_train`."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from ..core.errors import DaermError
@@ -10,9 +11,10 @@ Column = Sequence[str] | None
 
 
 def splits_from(split: Column, is_train: Column, where: Callable[[int], str], is_sure: bool = True) -> list[int]:
-    """Each row's split, or nothing. Unless `is_sure`, the column may be about something else, and is then ignored."""
+    """Each row's split, or nothing. Unless `is_sure`, a column that is mostly about something else is ignored."""
     by_flag = _read(is_train or [], _truth, where, "is_train", "true or false")
-    if split is None or not (is_sure or all(_split(cell) is not None for cell in set(split))):
+    counts = Counter(split or [])
+    if not split or not (is_sure or 2 * sum(n for cell, n in counts.items() if _split(cell) is not None) > len(split)):
         return by_flag
     by_name = _read(split, _split, where, "split", "train, val or test")
     for row, (flag, named) in enumerate(zip(by_flag, by_name)):

@@ -14,7 +14,14 @@ from .text import read_text
 
 def read_tables(files: list[Path], reading: Reading) -> Listing:
     splits = {file: split_in(file.stem)[0] for file in files}
-    if TRAIN in splits.values() and (whole := [file for file in files if splits[file] == WHOLE]):
+    owner = {file: (file.parent, split_in(file.stem)[1]) for file in files}
+    trained = {owner[file] for file in files if splits[file] == TRAIN}
+    splits |= {
+        file: TRAIN
+        for file in files
+        if trained and splits[file] == WHOLE and owner[file][1] and owner[file] not in trained
+    }
+    if trained and (whole := [file for file in files if splits[file] == WHOLE]):
         note(f"Ignoring {', '.join(file.name for file in whole)}, which would repeat the splits beside them.")
         files = [file for file in files if file not in whole]
     parts = [_read(file, reading) for file in files]

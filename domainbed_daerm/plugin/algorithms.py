@@ -47,7 +47,7 @@ class Bridged(ERM):
         self._environments: list[Environment] | None = None  # by position among the training domains
         self._supports: dict[Environment, Support] = {}
 
-    def make_backbone(self, settings: Settings) -> nn.Module:
+    def usual_backbone(self, settings: Settings) -> nn.Module:
         from domainbed import networks
 
         ours = {name: getattr(settings, name) for name in ("resnet_dropout", "mlp_width", "mlp_depth", "mlp_dropout")}
@@ -150,8 +150,9 @@ def extend(module: ModuleType) -> None:
 
     vars(module)["get_algorithm_class"] = get_algorithm_class
     registry.listeners.append(add)
-    for kind in registry.registered().values():
+    for kind in registry.registered(extensions=False).values():  # first, so that an extension can import them from here
         add(kind)
+    registry.registered()
 
 
 def _is_another(member: Any) -> bool:

@@ -58,11 +58,12 @@ def _normalising(original: Any) -> Any:
     """DomainBed's MNIST datasets hold values from 0 to 1, which a pretrained backbone does not expect."""
 
     @functools.wraps(original)
-    def initialise(self: Any, root: str, test_envs: Sequence[int], hparams: Mapping[str, Any]) -> None:
-        original(self, root, test_envs, hparams)
-        finish = Preprocessing.of(self.input_shape, job_settings(without_theirs(hparams))).finish
-        for domain in self.datasets:
-            domain.tensors = finish(domain.tensors[0]), *domain.tensors[1:]
+    def initialise(self: Any, root: str, test_envs: Any, hparams: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, root, test_envs, hparams, *args, **kwargs)
+        if hparams and hparams.get("backbone") and all(hasattr(domain, "tensors") for domain in self.datasets):
+            finish = Preprocessing.of(self.input_shape, job_settings(without_theirs(hparams))).finish
+            for domain in self.datasets:
+                domain.tensors = finish(domain.tensors[0]), *domain.tensors[1:]
 
     return initialise
 

@@ -43,7 +43,13 @@ def extend(module: ModuleType) -> None:
             # The baseline's entries make the draws equal, one for one. Any that the checkout has for this name win.
             generic = stock("", like)
             own = {name: entry for name, entry in entries.items() if entry != generic.get(name)}
-            entries = _with_ours(kind, stock(kind.baseline, like), _seed_in([*args, *kwargs.values()][0])) | own
+            parents = [parent.baseline for parent in reversed(kind.__mro__) if "baseline" in vars(parent)]
+            baseline = {
+                name: entry for parent in parents for name, entry in stock(parent, like).items() if name not in generic
+            }
+            entries = (
+                _with_ours(kind, stock(kind.baseline, like) | baseline, _seed_in([*args, *kwargs.values()][0])) | own
+            )
         extras = {"digits_as_images": False} if dataset == "RotatedDigits" else {}
         if like == _STAND_IN[False]:
             extras |= {name: DECLARED[name].default for name in MLP}

@@ -12,6 +12,7 @@ from ..settings.declared import ANY_JOB, DECLARED, names_in
 
 JOB = ["dataset", "algorithm", "trial", "test_envs", "draw"]
 _NEVER_SEARCHED = ("freeze_bn", "data_augmentation", "class_balanced", "resnet18", "resnet50_augmix", "vit")
+_FLAGS = ("steps", "epochs", "holdout_fraction", "task", "layout", "columns", "env_names")
 _INCIDENTAL = {"eval_train_points", "backbone_weights", "torch_compile"}  # no tabulated number follows from these
 
 
@@ -35,11 +36,7 @@ def doubts_about_pooling(runs: pd.DataFrame) -> Iterator[tuple[list[str], str]]:
             yield list(same["run"]), f"{' and '.join(same['run'])} are the same job, and are pooled. Keep just one."
     for (dataset, algorithm), group in runs.groupby(["dataset", "algorithm"]):
         records = list(group["record"])
-        flags = [
-            f"--{name}"
-            for name in ("steps", "holdout_fraction", "task")
-            if _differ(r["args"].get(name) for r in records)
-        ]
+        flags = [f"--{name}" for name in _FLAGS if _differ(r["args"].get(name) for r in records)]
         if names := flags + _other_settings(algorithm, group):
             yield (
                 list(group["run"]),

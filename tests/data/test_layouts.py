@@ -59,6 +59,8 @@ def expected(split):
         ("archive/{p}/{p}/{s}/{c}", ("seg_train", "seg_val", "seg_test")),
         ("{s}/images/{s}_{p}/{c}", USUAL),
         ("{p}/{s}/{s}/{c}", ("train2017", "val2017", "test2017")),
+        ("{p}/{s}/{c}", ("train", "val_ood", "test_public")),
+        ("{s}/{p}/{c}", ("Train Set", "Val", "test_images")),
         ("{s}/images/{c}", USUAL),
         ("download/v1/{s}/{s}_jpg/{c}", USUAL),
         ("download/{s}/{c}", USUAL),
@@ -96,7 +98,7 @@ def test_a_class_may_be_called_train(tmp_path, below):
     ],
 )
 def test_two_plausible_readings_are_both_shown(tmp_path, where, layout):
-    with pytest.raises(DaermError, match="two ways") as refusal:
+    with pytest.raises(DaermError, match="several ways") as refusal:
         read(tree(tmp_path, where))
     assert "--layout 'domain/class'" in str(refusal.value) and f"--layout '{layout}'" in str(refusal.value)
     assert read(tmp_path, layout=layout) == expected(False)
@@ -105,10 +107,12 @@ def test_two_plausible_readings_are_both_shown(tmp_path, where, layout):
 @pytest.mark.parametrize(
     "where, message",
     [
+        (lambda s, c, n: "{s}/unlabeled/{c}" if n == 0 else "{s}/train/{c}", "first move 'unlabeled'"),
+        ("v{odd}/v{odd}/{s}/{c}", r"'\*/\*/domain/class': domain 'east'"),
         ("{p}/{c}", "no level for the domain"),
         ("{s}/{p}", "no level for the class"),
         (lambda s, c, n: "{s}/{c}" if s == "west" else "{s}/images/{c}", "a level deeper"),
-        (lambda s, c, n: "{s}/{c}" if s == "west" else "{s}/{p}/{c}", "two ways"),
+        (lambda s, c, n: "{s}/{c}" if s == "west" else "{s}/{p}/{c}", "several ways"),
         (lambda s, c, n: "{s}/extra/{c}" if n == 0 else "{s}/{p}/{c}", "first move 'extra'"),
     ],
 )
@@ -155,9 +159,10 @@ WRONG_TASKS = {
     "'Dog' in west and 'dog' in east": {"where": lambda s, c, n: f"{s}/{c.title() if s == 'west' else c}"},
     "'01' in west and '1' in east": {"where": lambda s, c, n: f"{s}/{'0' * (s == 'west')}{CLASSES.index(c)}"},
     "'east' and 'west' share 15 of 15": {"pixels": lambda s, c, n: picture(s.replace("west", "east"), c, n)},
+    "the train split and the others share 3": {"where": "{s}/{p}/{c}", "pixels": lambda s, c, n: picture(s, c, n % 4)},
     "only the class": {"where": lambda s, c, n: f"{s}/one/{s}{c}", "layout": "domain/class"},
-    "from 0 to 255, in files whose range": {
-        "pixels": lambda *row: picture(*row)[..., 0].astype("i4") | 15,
+    "In 'west': The images' values run from 0 to 255": {
+        "pixels": lambda s, c, n: picture(s, c, n)[..., 0].astype("i4" if s == "west" else "u1") | 15,
         "suffix": "tif",
     },
 }
@@ -241,3 +246,9 @@ def test_features_resize_arrays_and_keep_their_splits(daerm, tmp_path):
     daerm("train", tmp_path / "f.npz", *QUICK, "--output_dir", tmp_path / "run")
     from_file = load(tmp_path / "run").preprocess(tree(tmp_path / "files") / "east/bird/0.png")
     torch.testing.assert_close(east.inputs.read(np.array([0])), from_file, atol=0.01 * float(from_file.max()), rtol=0)
+
+
+def test_a_list_called_all_is_left_out_only_beside_its_own_splits(tmp_path):
+    for name in ("east_train", "east_test", "east_all", "west_all"):
+        (tree(tmp_path) / f"{name}.txt").write_text(f"{name[:4]}/dog/{len(name) % 5}.png 0\n")
+    assert read(tmp_path / "*.txt") == [("east", "0", 0, 0), ("east", "0", 4, 2), ("west", "0", 3, 0)]

@@ -55,6 +55,7 @@ def test_untidy_forms_read_alike(tmp_path, form):
         ("path,label,label,domain\na.png,cat,dog,x\n", "two columns"),
         ("path,label,domain,is_train\na.png,cat,x,maybe\n", "true or false"),
         ("path,label,domain,split\na.png,cat,x,0\n", "line 2: split is '0'.*--columns split="),
+        ("path,label,domain,data_split\na.png,cat,x,train\nb.png,cat,x,test\nc.png,cat,x,\n", "line 4: split is ''"),
         ("path,label,domain,split,is_train\na.png,cat,x,test,1\n", "disagree"),
         ("path,label,domain,split\na.png,cat,x,train\na.png,cat,y,test\n", "both trained on"),
         ("path,label,domain\na.png,1,x\nb.png,NA,x\nc.png,2,x\nd.png,nan,x\n", "2 rows have no label.*line 3"),

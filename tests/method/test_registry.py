@@ -14,6 +14,7 @@ import domainbed_daerm
 from domainbed_daerm import DAERM, DaermError, DAERMPlus, Setting, load, register_algorithm
 from domainbed_daerm.core.unpickling import read_torch_file
 from domainbed_daerm.method.algorithms import registry
+from domainbed_daerm.storage.home import cache_folder
 
 DOMAINS = flipping_domains([0, 1, 0, 1])
 EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(encoding="utf-8"), re.S)[1]
@@ -132,7 +133,7 @@ def test_an_entry_point_is_imported(loop_train, tmp_path, monkeypatch):
 
 def test_the_docs_example_runs_in_the_stock_sweep_and_the_report(domainbed, daerm, tmp_path):
     assert len(EXAMPLE.splitlines()) <= 15
-    (tmp_path / "confident.py").write_text(EXAMPLE)
+    (tmp_path / "confident.py").write_text(EXAMPLE + "from domainbed.algorithms import DAERM\n")
     daerm("dataset", "add", "Flips", save_npz(tmp_path / "flips.npz", DOMAINS[:3]))
 
     def python(*words):
@@ -149,3 +150,19 @@ def test_the_docs_example_runs_in_the_stock_sweep_and_the_report(domainbed, daer
     assert len(mine) == 6 and all(0 < r["entropy"] < 0.7 and r["hparams"]["proto_redraw"] == 16 for r in mine)
     assert len({record["hparams"]["entropy_weight"] for record in mine}) == 2
     assert re.search(r"Flips +DAConfident +ERM +-?\d", python("domainbed_daerm", "report", "sweep"))
+
+
+def test_a_subclass_keeps_its_own_backbone_search_and_pretraining(stock_train, domainbed):
+    @register_algorithm
+    class DAMine(domainbed_daerm.DAMMD):
+        baseline = "DAMMD"
+
+        def make_backbone(self, settings):
+            layer = torch.nn.Linear(8, 12)
+            layer.n_outputs = 12
+            return layer
+
+    run = stock_train(DOMAINS, "DAMine", TINY, hparams_seed=1)
+    assert load(run).trained.network.featurizer.out_features == 12 and not list(cache_folder().glob("*.safetensors"))
+    stock = domainbed.hparams_registry.random_hparams("MMD", "PACS", domainbed.lib.misc.seed_hash(1, 0))
+    assert records_of(run)[0]["hparams"]["mmd_gamma"] == stock["mmd_gamma"]

@@ -79,10 +79,17 @@ class Algorithm(nn.Module):
         return is_pretrained(input_shape, {**cls.stated_defaults(True), **hparams}.get("backbone"))
 
     @classmethod
+    def overrides(cls, *methods: str) -> bool:
+        """Whether a user's class has its own version of any of these."""
+        ours = cls.__mro__[: cls.__mro__.index(Algorithm)]
+        modules = (vars(kind)[name].__module__ for kind in ours for name in methods if name in vars(kind))
+        return any(not module.startswith("domainbed_daerm.") for module in modules)
+
+    @classmethod
     def refuse_own(cls, *methods: str) -> None:
         """Where DomainBed's methods are not called, a user's own version of one would be ignored in silence."""
         for method in methods:
-            if not getattr(cls, method).__module__.startswith(f"{__name__.partition('.')[0]}."):
+            if cls.overrides(method):
                 raise DaermError(
                     f"{cls.name} overrides {method}(), which only DomainBed calls. Use it there, or change the "
                     "algorithm through its settings and extra_losses()."
@@ -93,6 +100,10 @@ class Algorithm(nn.Module):
         return dataclasses.asdict(self.settings) | own
 
     def make_backbone(self, settings: Settings) -> nn.Module:
+        return self.usual_backbone(settings)
+
+    def usual_backbone(self, settings: Settings) -> nn.Module:
+        """The one that the driver gives its baselines."""
         return make_backbone(self.input_shape, settings)
 
     def check_count(self, minibatches: Minibatches) -> None:

@@ -55,6 +55,8 @@ class DAERM(ERM):
         """Learn Φ, and fix the training domains' prototypes. It neither reads nor moves the job's random state."""
         if not self.is_plain:
             self.status.digests = feed.digests()
+            if self.overrides("prepare", "start_pretraining", "_phase_one", "make_network", "make_backbone"):
+                keeper.label = None  # its Φ may be another than the one that DAERM caches under the same key
             run = functools.partial(self._phase_one, feed, keeper)
             points, self.status.pretraining = keeper.phase_one(self.encoder, self.status.digests, run)
             self.encoder.set_prototypes(points)

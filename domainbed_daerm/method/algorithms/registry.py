@@ -37,8 +37,9 @@ def register_algorithm(kind: Kind) -> Kind:
     return kind
 
 
-def registered() -> dict[str, "type[ERM]"]:
-    _import_extensions(os.environ.get(IMPORT_VARIABLE, ""))
+def registered(extensions: bool = True) -> dict[str, "type[ERM]"]:
+    if extensions:
+        _import_extensions(os.environ.get(IMPORT_VARIABLE, ""))
     return dict(_registered)
 
 
