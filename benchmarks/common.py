@@ -12,7 +12,12 @@ import numpy as np
 import torch
 
 from domainbed_daerm.core.processes import usable_cores
+from domainbed_daerm.data.arrays import write_arrays
+from domainbed_daerm.data.digits import rotated
+from domainbed_daerm.data.longtail import LongTail
+from domainbed_daerm.data.preprocessing import Preprocessing
 from domainbed_daerm.plugin.checkout import find_checkout
+from domainbed_daerm.settings.declared import Settings
 
 FASHION_DIR = Path("/usr/share/datasets/fashion-mnist")  # where Debian's dataset-fashion-mnist puts it
 
@@ -49,6 +54,26 @@ def fashion_mnist(folder: Path) -> tuple[np.ndarray, np.ndarray]:
     except OSError as error:
         sys.exit(f"{error}. Give the folder with Fashion-MNIST's gzipped idx files.")
     return images.reshape(-1, 28, 28)[:40_000].copy(), labels[:40_000].astype(np.int64)
+
+
+def write_fashion(name: str, source: Path, folder: Path) -> Path:
+    """As 14x14 vectors: `fashion` in 12 angles, or `longtail` in 36 long-tailed domains."""
+    path = folder / f"{name}.npz"
+    if not path.exists():
+        images, labels = fashion_mnist(source)
+        if name == "fashion":
+            made = rotated(images[:18_000], labels[:18_000], Settings())
+            x = torch.cat([domain.inputs.read(np.arange(len(domain))) for domain in made.domains])
+            write_arrays(path, x.numpy(), made, made.preprocessing)
+        else:
+            domains = LongTail(36, head_classes=2, head_images=200, tail_images=12).deal([str(y) for y in labels])
+            rows, numbers = np.concatenate(domains), np.repeat(np.arange(36), [len(d) for d in domains])
+            np.savez(path, x=as_vectors(images[rows]), y=labels[rows], domain=numbers)
+    return path
+
+
+def as_vectors(images: np.ndarray) -> np.ndarray:
+    return Preprocessing((1, 28, 28), pooled=True).finish(torch.from_numpy(images)[:, None] / 255).numpy()
 
 
 def hardware() -> str:

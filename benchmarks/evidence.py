@@ -12,19 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from common import FASHION_DIR, command, fashion_mnist, hardware, use_domainbed
+from common import FASHION_DIR, command, hardware, use_domainbed, write_fashion
 from evidence_tables import print_tables
 
 from domainbed_daerm.cli import main as daerm
 from domainbed_daerm.core.seeding import seed_of
-from domainbed_daerm.data.arrays import write_arrays
-from domainbed_daerm.data.digits import rotated
-from domainbed_daerm.data.longtail import LongTail
-from domainbed_daerm.data.preprocessing import Preprocessing
 from domainbed_daerm.launchers.commands import TRAIN_MODULE, Command
 from domainbed_daerm.launchers.parallel import launch
-from domainbed_daerm.settings.declared import Settings
 
 TRIALS = 3
 ALGORITHMS = ("ERM", "CORAL", "MMD", "MTL", "DAERM", "DAERMPlus")
@@ -73,24 +67,15 @@ BENCHMARKS = {
 
 
 def make_data(name: str, args: argparse.Namespace) -> None:
-    dataset, path = BENCHMARKS[name].dataset, args.output_dir / f"{name}.npz"
+    dataset = BENCHMARKS[name].dataset
     if dataset == "RotatedDigits":
         return
     if name == "pacs":
         if args.pacs_features is None:
             raise SystemExit("The pacs benchmark needs --pacs_features, a file from `daerm features`.")
         path = args.pacs_features
-    elif not path.exists():
-        images, labels = fashion_mnist(args.fashion_dir)
-        if name == "fashion":
-            made = rotated(images[:18_000], labels[:18_000], Settings())
-            x = torch.cat([domain.inputs.read(np.arange(len(domain))) for domain in made.domains])
-            write_arrays(path, x.numpy(), made, made.preprocessing)
-        else:
-            domains = LongTail(36, head_classes=2, head_images=200, tail_images=12).deal([str(y) for y in labels])
-            rows = np.concatenate(domains)
-            x = Preprocessing((1, 28, 28), pooled=True).finish(torch.from_numpy(images[rows])[:, None] / 255)
-            np.savez(path, x=x.numpy(), y=labels[rows], domain=np.repeat(np.arange(36), [len(d) for d in domains]))
+    else:
+        path = write_fashion(name, args.fashion_dir, args.output_dir)
     if daerm(["dataset", "add", dataset, str(path)]):
         raise SystemExit(1)
 

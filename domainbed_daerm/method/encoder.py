@@ -16,6 +16,8 @@ from ..networks.stepper import precision
 from ..settings.declared import Settings
 from .prototypes import Prototype
 
+_SKETCH_SIZE = 64
+
 
 class _RawInputs(nn.Sequential):
     """Stands in for a backbone: a vector as it is, or an image averaged down to 14x14."""
@@ -26,13 +28,27 @@ class _RawInputs(nn.Sequential):
         self.n_outputs = shape[0] * math.prod(sides)
 
 
-class DomainEncoder(nn.Module):
-    """Φ, the training domains' prototypes, and the standardisation that they fix."""
+class _Sketch(nn.Sequential):
+    """A fixed projection of the inputs. A Φ that was trained from scratch keeps only what tells the training domains
+    apart, and so may put a new domain beside the wrong ones. This keeps similar domains close.
+    """
 
-    prototypes: Tensor  # (training domains, size), by position among the training domains
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        raw = _RawInputs(shape)
+        with seeded(0):
+            projection = nn.Linear(raw.n_outputs, min(raw.n_outputs, _SKETCH_SIZE), bias=False)
+            nn.init.orthogonal_(projection.weight)
+        super().__init__(raw, projection.requires_grad_(False))
+        self.size = projection.out_features
+
+
+class DomainEncoder(nn.Module):
+    """Φ, the training domains' prototypes, and the standardisation that they fix. `width` is `size` with a sketch's."""
+
+    prototypes: Tensor  # (training domains, width), by position among the training domains
     centre: Tensor
     scale: Tensor
-    points: Tensor  # (training domains, proto_points, size): single inputs' standardised embeddings, if redrawn
+    points: Tensor  # (training domains, proto_points, width): single inputs' standardised embeddings, if redrawn
     counts: Tensor
     stand_in: Tensor  # the position of the training domain whose prototype new domains get in place of their own
 
@@ -45,11 +61,14 @@ class DomainEncoder(nn.Module):
         self._backbone, self._shape = backbone, shape
         self.embedding, self.size = self.build(seed=0)
         self.embedding.eval()
+        is_sketched = settings.proto_sketch > 0 and settings.proto_source in ("prototype", "random")
+        self.sketch = _Sketch(shape) if is_sketched else None
+        self.width = self.size + (self.sketch.size if self.sketch else 0)
         stored_points = settings.proto_points * (settings.proto_redraw > 0)
-        self.register_buffer("prototypes", torch.zeros(domains, self.size))
-        self.register_buffer("centre", torch.zeros(self.size))
-        self.register_buffer("scale", torch.ones(()))
-        self.register_buffer("points", torch.zeros(domains, stored_points, self.size))
+        self.register_buffer("prototypes", torch.zeros(domains, self.width))
+        self.register_buffer("centre", torch.zeros(self.width))
+        self.register_buffer("scale", torch.ones(self.width if self.sketch else ()))
+        self.register_buffer("points", torch.zeros(domains, stored_points, self.width))
         self.register_buffer("counts", torch.zeros(domains, dtype=torch.long))
         if settings.proto_source == "random":
             self.register_buffer("stand_in", torch.zeros((), dtype=torch.long))
@@ -86,8 +105,8 @@ class DomainEncoder(nn.Module):
         try:
             for x in batches:
                 with precision(self.settings, self.centre.device):
-                    embedded = self.embedding(x.to(self.centre))
-                yield at_least_float32(embedded)
+                    embedded = at_least_float32(self.embedding(x := x.to(self.centre)))
+                yield torch.cat([embedded, self.sketch(x)], 1) if self.sketch else embedded
         finally:
             self.embedding.cpu()
 
@@ -101,19 +120,28 @@ class DomainEncoder(nn.Module):
         means = torch.stack([Prototype.of([points]).mean for points in embedded])
         self.prototypes.copy_(means)
         if self.settings.spread is not None:
-            variance = (means - means.mean(0)).square().mean()
-            if self.settings.proto_redraw and len(means) > 1:
-                # Training sees redrawn prototypes. Where domains are alike, their noise is most of the spread.
-                noise = torch.stack([points.var(0, unbiased=False).mean() for points in embedded]).mean()
-                variance += noise / self.settings.proto_redraw
-            spread = variance.sqrt()
             self.centre.copy_(means.mean(0))
-            # With no spread, as with one domain, training cannot learn what a prototype means: it stays zero.
-            self.scale.fill_(self.settings.spread / spread if spread > 1e-6 * means.abs().max() else 0)
+            if self.sketch is None:
+                self.scale.fill_(self.settings.spread * self._inverse_spread(means, embedded))
+            else:
+                weight = self.settings.proto_sketch
+                spread = self.settings.spread * (self.width / (self.size + weight**2 * self.sketch.size)) ** 0.5
+                for part, share in ((slice(self.size), 1), (slice(self.size, None), weight)):
+                    columns = [points[:, part] for points in embedded]
+                    self.scale[part] = share * spread * self._inverse_spread(means[:, part], columns)
         for position, points in enumerate(embedded):
             self.counts[position] = len(points)
             if self.settings.proto_redraw:
                 self.points[position, : len(points)] = self.standardise(points)
+
+    def _inverse_spread(self, means: Tensor, embedded: Sequence[Tensor]) -> float:
+        variance = (means - means.mean(0)).square().mean()
+        if self.settings.proto_redraw and len(means) > 1:
+            # Training sees redrawn prototypes. Where domains are alike, their noise is most of the spread.
+            noise = torch.stack([points.var(0, unbiased=False).mean() for points in embedded]).mean()
+            variance += noise / self.settings.proto_redraw
+        # With no spread, as with one domain, training cannot learn what a prototype means: it stays zero.
+        return 1 / spread if (spread := float(variance.sqrt())) > 1e-6 * means.abs().max() else 0
 
     def standardise(self, prototype: Tensor) -> Tensor:
         return (prototype.to(self.centre) - self.centre) * self.scale

@@ -43,18 +43,21 @@ class Centring(nn.Module):
 
     Young features, pooled ones above all, are mostly a constant. Scaled by the prototype, that constant would drown
     the part that depends on the input. Dividing by the spread too, as batch norm does, harms unseen domains.
+    A `narrow` step holds too few domains to stand for all, so it uses a running mean, as does a step of one input.
     """
 
     mean: Tensor
 
-    def __init__(self, width: int, scale: float) -> None:
+    def __init__(self, width: int, scale: float, narrow: bool) -> None:
         super().__init__()
-        self.scale = scale
+        self.scale, self.narrow = scale, narrow
         self.register_buffer("mean", torch.zeros(width))
 
     def forward(self, features: Tensor, ranks: Ranks | None) -> Tensor:
         mean = self.mean
-        if ranks is not None:
+        if ranks is not None and (self.narrow or len(features) == ranks.size == 1):
+            mean.lerp_(ranks.mean(at_least_float32(features.detach())), 0.05)
+        elif ranks is not None:
             mean = ranks.mean(at_least_float32(features))
             # No running mean: the loss lets the mean drift, so one would lag. Weight averaging smooths both alike.
             self.mean.copy_(mean.detach())
@@ -68,22 +71,23 @@ class ConditionedClassifier(Classifier):
     and not once per input. With `proto_gain` the prototype also scales each unit (FiLM; Perez et al., 2018).
     """
 
-    def __init__(self, featurizer: nn.Module, classes: int, settings: Settings, size: int) -> None:
+    def __init__(self, featurizer: nn.Module, classes: int, settings: Settings, size: int, domains: int) -> None:
         units, width = settings.bottleneck_dim, width_of(featurizer)
         super().__init__(featurizer, classes, settings, units)
         self.projection = nn.Linear(width, settings.feature_dim) if settings.feature_dim else None
         width = settings.feature_dim or width
-        self.centring = Centring(width, settings.centred_scale) if settings.centred_scale else None
+        narrow = (settings.domains_per_step or domains) < min(4, domains)
+        self.centring = Centring(width, settings.centred_scale, narrow) if settings.centred_scale else None
         self.bottleneck = nn.Linear(width, units)
         self.shift = nn.Linear(size, units, bias=False)
         bound = (width + size) ** -0.5  # what one layer over the concatenation would start from
         for tensor in (self.bottleneck.weight, self.bottleneck.bias, self.shift.weight):
             nn.init.uniform_(tensor, -bound, bound)
         self.gain = nn.Linear(size, units, bias=False) if settings.proto_gain else None
-        if self.gain is not None:
+        if settings.proto_gain or settings.proto_sketch:
             # From zero, so that a direction in which no training prototype pointed has no effect.
-            nn.init.zeros_(self.gain.weight)
-            nn.init.zeros_(self.shift.weight)
+            for layer in filter(None, (self.gain, self.shift)):
+                nn.init.zeros_(layer.weight)
 
     def head(self, features: Tensor, prototypes: Any, groups: Any = None, ranks: Any = None) -> tuple[Tensor, Tensor]:
         """Row r belongs to `prototypes[groups[r]]`. Only a training step gives several, and `groups` and `ranks`."""

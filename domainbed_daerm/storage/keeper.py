@@ -67,7 +67,7 @@ def _cache_key(recipe: str, encoder: Any) -> str:
     unit = torch.cuda.get_device_name(encoder.centre.device) if encoder.centre.is_cuda else torch.get_num_threads()
     renormalised = [name for name, _ in embedding.named_buffers() if name.endswith("input_scale")]
     # These leave the seed alone, and at their first release's values the key too.
-    later = {"proto_blends": 0.5, "proto_augmented": True, "proto_source": "prototype"}
+    later = {"proto_blends": 0.5, "proto_augmented": True, "proto_source": "prototype", "proto_sketch": 0}
     values = {name: getattr(encoder.settings, name) for name in later}
     values["proto_source"] = values["proto_source"].replace("random", "prototype")  # which trains alike
     changed = {name: value for name, value in values.items() if value != later[name]}

@@ -24,8 +24,6 @@ from .by_hand import ByHand
 from .erm import ERM
 from .registry import register_algorithm
 
-_DOMAINS_TO_CENTRE = 4
-
 
 @register_algorithm
 class DAERM(ERM):
@@ -41,15 +39,9 @@ class DAERM(ERM):
             return super().make_network()
         if self.settings.proto_source == "softmax" and self.settings.proto_steps == 0:
             raise DaermError("proto_source softmax is a way to train Φ, and proto_steps is 0. Raise that.")
-        needed = min(_DOMAINS_TO_CENTRE, self.num_domains)
-        if self.settings.centred_scale and (self.settings.domains_per_step or needed) < needed:
-            raise DaermError(
-                f"With fewer than {needed} domains per step, training would centre the features on another mean than "
-                "prediction does. Raise domains_per_step, or set centred_scale to null."
-            )
         self.encoder = DomainEncoder(self.make_backbone, self.input_shape, self.num_domains, self.settings)
         backbone = self.make_backbone(self.settings)
-        return ConditionedClassifier(backbone, self.num_classes, self.settings, self.encoder.size)
+        return ConditionedClassifier(backbone, self.num_classes, self.settings, self.encoder.width, self.num_domains)
 
     def prepare(self, feed: Feed, keeper: Keeper) -> None:
         """Learn Φ, and fix the training domains' prototypes. It neither reads nor moves the job's random state."""
@@ -68,8 +60,6 @@ class DAERM(ERM):
         """Each group's prototype, blended as its inputs are."""
         if self.is_plain:
             return None
-        if sum(batch.sizes) == 1 and self.settings.centred_scale:
-            raise DaermError("A step of one input cannot be centred. Raise batch_size, or set centred_scale to null.")
         own = self.encoder.for_step(batch.domains, batch.redraw)
         return torch.lerp(own[batch.partners], own, batch.weights.to(own.dtype)[:, None]) if batch.is_blended else own
 

@@ -18,6 +18,6 @@ class DAERMPlus(DAERM):
         "proto_redraw": 8,  # small supports work, and differences that are only noise are ignored
         "weight_average": True,
         # Stated, so that its results do not move with DAERM's defaults.
-        **{"proto_standardize": True, "proto_points": 500, "proto_blends": 0.5, "feature_dim": None},
+        **{"proto_standardize": True, "proto_points": 500, "proto_blends": 0.5, "feature_dim": None, "proto_sketch": 0},
     }
     small_defaults = {"virtual_domains": 0.5}  # fills the space between the training prototypes
