@@ -1,6 +1,6 @@
 """The ablations of Dubey et al. (their section 5.3) on long-tailed domains, made from any labelled collection.
 
-Table 3, accuracy against N and f, the domains per pretraining step, and a map of the prototypes. Run it again to resume.
+Table 3, accuracy against N and f, the domains per pretraining step, and a map of the prototypes. It resumes.
 """
 
 import argparse

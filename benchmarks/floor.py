@@ -6,14 +6,13 @@ Each new domain is scored whole, and with half of its classes missing from both 
 import argparse
 import os
 import warnings
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
 from common import FASHION_DIR, hardware, write_fashion
-from runs import score, selected, train_missing
+from runs import TRIALS, Work, given_work, score, selected, train_missing
 
 from domainbed_daerm import load
 from domainbed_daerm.data.sources import open_dataset
@@ -23,19 +22,7 @@ from domainbed_daerm.report.tables import Table
 from domainbed_daerm.settings.declared import Settings
 from domainbed_daerm.settings.job import Job
 
-TRIALS = 3
 PAIRS = {"DAERM": "ERM", "DAMMD": "MMD", "DACORAL": "CORAL"}
-
-
-@dataclass(frozen=True)
-class Work:
-    """`held_out[trial]` lists the test domains of that trial's runs. The penalties get every `thin`th of those."""
-
-    data: str
-    held_out: list[list[list[int]]]
-    steps: int = 501
-    batch_size: int = 64
-    thin: int = 1
 
 
 def many_classes(path: Path) -> Path:
@@ -49,13 +36,7 @@ def many_classes(path: Path) -> Path:
 
 
 def all_work(args: argparse.Namespace) -> dict[str, Work]:
-    trials, work = range(TRIALS), {}
-    for name, file in (text.split("=") for text in args.features):
-        count = len(open_dataset(file, Settings()).domains)
-        if count <= 6:
-            work[name] = Work(file, [[[env] for env in range(count)]] * TRIALS)
-        else:  # a quarter of the domains at a time
-            work[name] = Work(file, [[list(range(trial, count, 4))] for trial in trials], 1001, 8)
+    trials, work = range(TRIALS), given_work(args.features)
     fashion, longtail = (
         str(write_fashion(name, args.fashion_dir, args.output_dir)) for name in ("fashion", "longtail")
     )
@@ -95,18 +76,7 @@ def main() -> None:
         for title, each in work.items():
             for trial in range(TRIALS):
                 for envs in each.held_out[trial][:: 1 if name.endswith("ERM") else each.thin]:
-                    run = args.output_dir / title / f"{name}-trial{trial}-env{envs[0]}"
-                    hparams = {"batch_size": each.batch_size, "eval_train_points": 16}
-                    flags = {
-                        "steps": each.steps,
-                        "checkpoint_freq": 100,
-                        "seed": 100 * trial + envs[0],
-                        "hparams": hparams,
-                    }
-                    named = [f"index:{env}" for env in envs]
-                    jobs.append(
-                        (title, envs, Job(each.data, str(run), name, test_envs=named, trial_seed=trial, **flags))
-                    )
+                    jobs.append((title, envs, each.job(args.output_dir / title, name, trial, envs)))
     train_missing([job for _, _, job in jobs])
 
     datasets, rows = {title: open_dataset(each.data, Settings()) for title, each in work.items()}, []

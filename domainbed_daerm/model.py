@@ -24,7 +24,7 @@ from .networks.backbones import without_weights
 from .settings.declared import LOOP, names_in
 from .storage.models import StoredModel, read_model
 
-_NOT_TRAINING = {"bf16": False, "proto_redraw": 0, "weight_average": False}
+_NOT_TRAINING = {"bf16": False, "fast": False, "proto_redraw": 0, "weight_average": False}
 
 
 def load(path: str | os.PathLike[str]) -> "Model":

@@ -13,6 +13,7 @@ from ..core.errors import DaermError
 from ..plugin import hook
 from ..plugin.checkout import find_checkout
 from ..plugin.fit import why_unfit
+from ..storage.home import cache_folder
 
 Finding = tuple[str, str, str]  # verdict, what was found, fix
 
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     failed = False
-    for check in (_hook(), _python(), _domainbed(), _weights(args)):
+    for check in (_hook(), _python(), _domainbed(), _weights(args), _fast()):
         for verdict, found, fix in check:
             print(f"{verdict:<5} {found}" + (f"\n      Fix: {fix}" if fix else ""), flush=True)
             failed |= verdict == "FAIL"
@@ -106,3 +107,37 @@ def _weights(args: argparse.Namespace) -> Iterator[Finding]:
         else:
             fix = "They download on first use. For nodes without internet, set `backbone` and `backbone_weights`."
             yield "note", f"The weights are not downloaded yet for {what}.", fix
+
+
+def _fast() -> Iterator[Finding]:
+    import torch
+
+    from ..networks.fast import PATIENCE, FastForward, uses_bf16
+    from ..networks.small import WideResNet
+
+    stores, folder = list(cache_folder().glob("*.images")), cache_folder()
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    taken = sum(path.stat().st_size for path in stores)
+    yield (
+        "ok",
+        f"`fast` keeps {len(stores)} image stores of {taken / 1e9:.1f} GB in {folder}; {free / 1e9:.0f} GB are free.",
+        "",
+    )
+    if not torch.cuda.is_available():
+        yield "note", "There is no GPU, so `fast` runs in float32 without graphs, and `parallel` fills the cores.", ""
+        return
+    device = torch.device("cuda")
+    card, precision = torch.cuda.get_device_properties(device), "bfloat16" if uses_bf16(None, device) else "float32"
+    found = f"{torch.cuda.device_count()} x {card.name}, {card.total_memory / 1e9:.0f} GB"
+    yield "ok", f"`fast` runs in {precision} on {found}. `parallel` shares a card by its jobs' measured memory.", ""
+    forward = FastForward(WideResNet(3).to(device), None)
+    for _ in range(PATIENCE + 2):
+        forward(torch.rand(8, 3, 32, 32, device=device)).sum().backward()
+    if any(forward.recordings.values()):
+        yield "ok", "A replayed CUDA graph gives the outputs and gradients of an eager step.", ""
+    else:
+        yield (
+            "note",
+            "CUDA graphs are off or do not work here, so `fast` gains less.",
+            "Unset DAERM_GRAPHS, or upgrade torch.",
+        )

@@ -1,4 +1,4 @@
-"""The Feed: workers read and augment bytes, one upload takes them across, and the device normalises them."""
+"""The Feed: the host packs bytes, one upload takes them across, and the device makes them into inputs."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,6 +18,8 @@ from .inputs import Inputs, in_batches
 from .plans import Batch, Plan
 from .support import Frozen, Support
 
+Part = tuple[int, np.ndarray, np.ndarray | None]  # a source, indices in it, and any seeds of their augmentation
+
 
 @dataclass(frozen=True)
 class Feed:
@@ -30,12 +32,15 @@ class Feed:
     labels: Sequence[np.ndarray] = ()
 
     def steps(self, draw: Callable[[int], Plan], numbers: Sequence[int]) -> Iterator[Batch]:
-        for plan, arrays in prefetch(functools.partial(self._load_step, draw), numbers, self.workers):
+        for plan, arrays in prefetch(functools.partial(self._load_step, draw), numbers, self._workers):
             yield Batch.of(plan, self.ranks, self._uploaded(arrays))
 
     def scan(self, parts: Sequence[tuple[int, np.ndarray]]) -> Iterator[dict[str, Tensor]]:
         """`x`, not augmented, and any `labels`, for each (source, indices)."""
-        return map(self._uploaded, prefetch(self._load_part, parts, self.workers))
+        return self.stream(functools.partial(_plain_part, parts), range(len(parts)))
+
+    def stream(self, draw: Callable[[int], Part], numbers: Sequence[int]) -> Iterator[dict[str, Tensor]]:
+        return map(self._uploaded, prefetch(functools.partial(self._load_part, draw), numbers, self._workers))
 
     def support(self, source: int, limit: int, position: int | None = None) -> Support:
         """The first `limit` inputs of a source. Splits are shuffled, so these are a random sample."""
@@ -49,6 +54,10 @@ class Feed:
     def progress(self, items: Iterable[Any], label: str, **options: Any) -> Any:
         return progress(items, label, show=self.ranks.rank == 0, **options)
 
+    @property
+    def _workers(self) -> int:
+        return self.sources[0].useful_workers(self.workers)
+
     def _load_step(self, draw: Callable[[int], Plan], number: int) -> tuple[Plan, dict[str, Any]]:
         plan = draw(number)
         needed, arrays = plan.lay_out(self.ranks)
@@ -59,20 +68,25 @@ class Feed:
             )
         domains = np.repeat(plan.domains, plan.sizes)
         runs = np.split(needed, np.flatnonzero(np.diff(domains[needed])) + 1)
-        arrays["x"] = torch.cat([self.sources[domains[r[0]]].load(plan.indices[r], plan.seeds[r]) for r in runs])
+        packs = [self.sources[domains[run[0]]].pack(plan.indices[run], plan.seeds[run]) for run in runs]
+        arrays |= {name: torch.cat([pack[name] for pack in packs]) for name in packs[0]}
         if self.labels:
             by_domain = zip(plan.domains, np.split(plan.indices, np.cumsum(plan.sizes)))
             arrays["labels"] = np.concatenate([self.labels[d][rows] for d, rows in by_domain], dtype=np.int64)
         return plan, arrays
 
-    def _load_part(self, part: tuple[int, np.ndarray]) -> dict[str, Any]:
-        source, indices = part
+    def _load_part(self, draw: Callable[[int], Part], number: int) -> dict[str, Any]:
+        source, indices, seeds = draw(number)
         labels = {"labels": self.labels[source][indices]} if self.labels else {}
-        return {"x": self.sources[source].load(indices), **labels}
+        return self.sources[source].pack(indices, seeds) | labels
 
     def _uploaded(self, arrays: dict[str, Any]) -> dict[str, Tensor]:
         tensors = upload(arrays, self.device)
-        return tensors | {"x": self.sources[0].finish(tensors["x"])}
+        return {name: t for name, t in tensors.items() if name != "drawn"} | {"x": self.sources[0].unpack(tensors)}
+
+
+def _plain_part(parts: Sequence[tuple[int, np.ndarray]], number: int) -> Part:
+    return *parts[number], None
 
 
 @dataclass

@@ -44,7 +44,7 @@ class ImageFiles(Inputs):
         return files_digest(list(self.rows), _pixels, reader)
 
     def _augmented(self, image: Any, seed: int) -> Any:
-        augmentation = _augmentation(self.preprocessing.image[1:])
+        augmentation = usual_augmentation(self.preprocessing.image[1:])
         seed_cpu(seed)
         return augmentation(image)
 
@@ -55,7 +55,7 @@ def _pixels(path: str) -> bytes:
 
 
 @functools.cache
-def _augmentation(size: tuple[int, ...]) -> Any:
+def usual_augmentation(size: tuple[int, ...]) -> Any:
     """The augmentation of DomainBed's image datasets (Gulrajani and Lopez-Paz, 2021)."""
     from torchvision import transforms as t
 

@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -35,6 +35,17 @@ class Inputs:
     def finish(self, loaded: Tensor) -> Tensor:
         """From what `load` gave to the network's inputs, on whichever device it is."""
         return loaded if self.preprocessing is None else self.preprocessing.finish(loaded / 255)
+
+    def pack(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> dict[str, Tensor]:
+        """What is to be uploaded for these inputs. Each part has a row for each of them."""
+        return {"x": self.load(indices, seeds)}
+
+    def unpack(self, uploaded: Mapping[str, Tensor]) -> Tensor:
+        return self.finish(uploaded["x"])
+
+    def useful_workers(self, wanted: int) -> int:
+        """How many processes should pack ahead."""
+        return wanted
 
     def read(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
         return self.finish(self.load(indices, seeds))

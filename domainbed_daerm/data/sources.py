@@ -35,6 +35,7 @@ class Checking:
     whole: bool = True
     ranks: Ranks = ALONE
     show: Callable[[Dataset], str] | None = summary
+    is_stored_next: bool = False  # which decodes them all anyway
 
 
 def is_named(data: str) -> bool:
@@ -96,7 +97,7 @@ def _open_path(
             listing = read_tables(files, reading)
         listing = listing.without(skipped)
         sampled = checking is not None and not checking.whole and len(listing.paths) > FULL_CHECK_LIMIT
-        bad = _unreadable(listing.paths, checking, sampled) if checking else []
+        bad = _unreadable(listing.paths, checking, sampled) if checking and not checking.is_stored_next else []
         dataset = dataclasses.replace(listing.without(set(bad)).dataset(settings, by_name=sampled), skipped=bad)
     dataset = dataclasses.replace(dataset, reading=reading)
     return without_small_domains(dataset, holdout) if reading.skip_small_domains else dataset

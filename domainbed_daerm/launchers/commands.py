@@ -1,5 +1,6 @@
 """A sweep's commands: what they say, their order, and their errors."""
 
+import json
 import re
 import shlex
 import sys
@@ -44,6 +45,12 @@ class Command:
         return Path(self.flags["output_dir"]) if self.flags.get("output_dir") else None
 
     @property
+    def is_fast(self) -> bool:
+        with suppress(ValueError, AttributeError):  # the job itself will say what is wrong with them
+            return bool(json.loads(self.flags.get("hparams") or "{}").get("fast"))
+        return False
+
+    @property
     def shell_command(self) -> str:
         """With this Python in place of the one on PATH, which may not have the plugin."""
         program, space, rest = self.line.partition(" ")
@@ -83,14 +90,16 @@ def in_two_waves(jobs: list[Command]) -> tuple[list[Command], list[Command]]:
     return [*leaders.values(), *independent], followers
 
 
+def log_tail(log: Path) -> str:
+    with suppress(OSError), log.open("rb") as file:
+        file.seek(max(log.stat().st_size - 4000, 0))
+        return file.read().decode(errors="replace")
+    return ""
+
+
 def last_error(log: Path) -> str:
-    """The end of a log: for a Python job, its exception."""
-    try:
-        with log.open("rb") as file:
-            file.seek(max(log.stat().st_size - 4000, 0))
-            lines = [line.strip() for line in file.read().decode(errors="replace").splitlines() if line.strip()]
-    except OSError:
-        return ""
+    """For a Python job, its exception."""
+    lines = [line.strip() for line in log_tail(log).splitlines() if line.strip()]
     return next((line for line in reversed(lines) if not _SRUN_EPILOGUE.match(line)), "")
 
 

@@ -1,18 +1,20 @@
 """How many jobs this machine takes at once, and what each one gets."""
 
+import json
 import os
 import subprocess
 import sys
 from dataclasses import dataclass
 
 from ..core.errors import DaermError
-from ..core.processes import WORKERS_VARIABLE, usable_cores, usable_memory
+from ..core.processes import WORKERS_VARIABLE
 from ..storage import catalog
 from .commands import Command
 
 _GIB = 2**30
 # Rough peaks of one job on a CPU. A ResNet-50 step on 96 images holds about 9 GiB of activations.
 _SMALL_JOB, _MNIST_JOB, _LARGE_JOB = 1 * _GIB, 4 * _GIB, 16 * _GIB
+_MOST_PER_GPU = 3
 
 
 @dataclass(frozen=True)
@@ -32,20 +34,27 @@ class Slot:
 
 
 def slots_for(jobs: list[Command], gpus: list[str], cores: int, memory: int) -> list[Slot]:
-    """One job per GPU, or else per core as far as memory allows. DAERM_JOBS and OMP_NUM_THREADS win."""
-    wanted = os.environ.get("DAERM_JOBS")
-    if wanted and not (wanted.isdecimal() and int(wanted) > 0):
-        raise DaermError(f"DAERM_JOBS must be a number of jobs, 1 or more, not {wanted!r}.")
+    """One job per GPU, or several if they are `fast`; or else one per core, as far as memory allows.
+
+    DAERM_JOBS, DAERM_JOBS_PER_GPU and OMP_NUM_THREADS win.
+    """
+    wanted, per_gpu = _count("DAERM_JOBS"), _count("DAERM_JOBS_PER_GPU")
+    if not per_gpu:  # without `fast` the loaders need the cores
+        may_share = gpus and all(job.is_fast for job in jobs)
+        per_gpu = max(min(_MOST_PER_GPU, min(cores // 2, memory // _MNIST_JOB) // len(gpus)), 1) if may_share else 1
     need = max(_memory_needed(dataset) for dataset in {job.flags.get("dataset", "RotatedDigits") for job in jobs})
     own = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     threads = int(own) if own.isdecimal() else 0
-    count = min(int(wanted) if wanted else len(gpus) or max(min(cores // (threads or 1), memory // need), 1), len(jobs))
+    count = min(wanted or len(gpus) * per_gpu or max(min(cores // (threads or 1), memory // need), 1), len(jobs))
     share = max(cores // count, 1)
     return [Slot(threads or share, share, gpus[i % len(gpus)] if gpus else None) for i in range(count)]
 
 
-def slots_here(jobs: list[Command]) -> list[Slot]:
-    return slots_for(jobs, _gpus(), usable_cores(), usable_memory())
+def _count(variable: str) -> int:
+    text = os.environ.get(variable)
+    if text and not (text.isdecimal() and int(text) > 0):
+        raise DaermError(f"{variable} must be a number of jobs, 1 or more, not {text!r}.")
+    return int(text or 0)
 
 
 def _memory_needed(dataset: str) -> int:
@@ -55,11 +64,13 @@ def _memory_needed(dataset: str) -> int:
     return _MNIST_JOB if dataset.endswith("MNIST") else _LARGE_JOB
 
 
-def _gpus() -> list[str]:
+def gpus_here() -> dict[str, int]:
+    """Each GPU's name for CUDA_VISIBLE_DEVICES, and its memory."""
     if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))):
-        return []
+        return {}
     # Asked in another process: once this one has touched CUDA, its forks cannot.
-    probe = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
-    count = int(subprocess.run(probe, capture_output=True, text=True, check=True).stdout.split()[-1])
+    code = "import torch.cuda as c; print([c.get_device_properties(i).total_memory for i in range(c.device_count())])"
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    memory = json.loads(printed.splitlines()[-1])
     visible = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
-    return visible[:count] or [str(number) for number in range(count)]
+    return dict(zip(visible or map(str, range(len(memory))), memory))

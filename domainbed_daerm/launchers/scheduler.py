@@ -1,9 +1,11 @@
 """The process behind the `parallel` launcher. It imports DomainBed once, then forks each job."""
 
 import collections
+import functools
 import gc
 import json
 import os
+import re
 import runpy
 import shutil
 import signal
@@ -22,13 +24,17 @@ import torch
 from tqdm import tqdm
 
 from ..core.errors import DaermError
-from ..core.processes import end_with_parent, reuse_freed_memory
+from ..core.processes import end_with_parent, reuse_freed_memory, usable_cores, usable_memory
 from ..core.progress import progress
 from ..method.algorithms.registry import registered
 from ..plugin.registration import register
+from ..plugin.sizing import rows_per_step
 from .attempt import Attempt
-from .commands import LOG_NAME, TRAIN_MODULE, Command, in_two_waves, last_error, report_failures
-from .machine import Slot, slots_here
+from .cards import Cards
+from .commands import LOG_NAME, TRAIN_MODULE, Command, in_two_waves, last_error, log_tail, report_failures
+from .machine import Slot, gpus_here, slots_for
+
+_OUT_OF_MEMORY = re.compile("out of memory|not enough memory|_ALLOC_FAILED")
 
 
 @dataclass
@@ -36,13 +42,14 @@ class _Running:
     attempt: Attempt
     slot: Slot
     log: Path
+    has_shared: bool = False  # its GPU, at any time
 
 
 class Scheduler:
-    def __init__(self, jobs: list[Command], slots: list[Slot], scratch: Path, parent: int) -> None:
+    def __init__(self, jobs: list[Command], slots: list[Slot], cards: Cards, scratch: Path, parent: int) -> None:
         first, second = in_two_waves([job for job in jobs if not job.is_done()])
         self.waiting = collections.deque(first + second)
-        self.free, self.scratch, self.parent = slots, scratch, parent
+        self.free, self.cards, self.scratch, self.parent = slots, cards, scratch, parent
         self.running: dict[int, _Running] = {}
         self.failures: list[tuple[Command, str]] = []
         self.retried: set[Command] = set()
@@ -55,8 +62,8 @@ class Scheduler:
         try:
             with progress(None, f"Jobs ({len(self.free)} at a time)", total=len(self.waiting), smoothing=0.1) as bar:
                 while (self.waiting or self.running) and not self.stopping and os.getppid() == self.parent:
-                    while self.waiting and self.free:
-                        bar.update(not self._start(self.waiting.popleft()))
+                    while self.waiting and (slot := self._slot_for(self.waiting[0])):
+                        bar.update(not self._start(self.waiting.popleft(), slot))
                     pid, status = os.waitpid(-1, os.WNOHANG) if self.running else (0, 0)
                     if pid in self.running:
                         bar.update(self._finish(pid, os.waitstatus_to_exitcode(status)))
@@ -66,17 +73,28 @@ class Scheduler:
         finally:
             self._abandon()
 
-    def _start(self, job: Command) -> bool:
+    def _on(self, gpu: str | None) -> list[_Running]:
+        return [running for running in self.running.values() if gpu is not None and running.slot.gpu == gpu]
+
+    def _slot_for(self, job: Command) -> Slot | None:
+        """On the emptiest card that takes it. Later jobs wait behind it, or it might never get a whole card."""
+        slots = sorted(self.free, key=lambda slot: len(self._on(slot.gpu)))
+        return next((s for s in slots if self.cards.admits(s.gpu, job, [r.attempt.job for r in self._on(s.gpu)])), None)
+
+    def _start(self, job: Command, slot: Slot) -> bool:
         if not (attempt := Attempt(job)).begin():
             return False
         log = job.folder / LOG_NAME if job.folder else self.scratch / f"{time.monotonic_ns()}.log"
-        slot, scheduler = self.free.pop(), os.getpid()
+        self.free.remove(slot)
+        scheduler = os.getpid()
         pid = os.fork()
         if pid == 0:
-            _be_the_job(job, slot, log, scheduler)
+            _be_the_job(job, slot, log, scheduler, self.scratch)
         with suppress(OSError):
             os.setpgid(pid, pid)  # the child does this too; whichever is first closes the race with a kill
         self.running[pid] = _Running(attempt, slot, log)
+        for running in (sharing := self._on(slot.gpu)):
+            running.has_shared |= len(sharing) > 1
         return True
 
     def _finish(self, pid: int, code: int) -> int:
@@ -87,7 +105,13 @@ class Scheduler:
         ended.attempt.end()
         self.free.append(ended.slot)
         if code == 0 or job.is_done():
+            with suppress(OSError, ValueError):
+                self.cards.measured(job, int((self.scratch / f"{pid}.peak").read_text()))
             return 1
+        if ended.has_shared and _OUT_OF_MEMORY.search(log_tail(ended.log)):
+            self.cards.alone.add(job)
+            self.waiting.append(job)
+            return 0
         # A signal, such as that for lack of memory, may not come again. An exception would.
         if code < 0 and job not in self.retried:
             self.retried.add(job)
@@ -114,7 +138,7 @@ def _kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def _be_the_job(job: Command, slot: Slot, log: Path, scheduler: int) -> NoReturn:
+def _be_the_job(job: Command, slot: Slot, log: Path, scheduler: int, scratch: Path) -> NoReturn:
     code = 1
     try:
         os.setpgid(0, 0)
@@ -127,6 +151,8 @@ def _be_the_job(job: Command, slot: Slot, log: Path, scheduler: int) -> NoReturn
         os.dup2(output, 2)
         os.environ.update(slot.environment())
         code = _run(job, slot)
+        if torch.cuda.is_initialized() and (peak := torch.cuda.max_memory_reserved()):
+            (scratch / f"{os.getpid()}.peak").write_text(str(peak))
     except SystemExit as stop:
         code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
     except BaseException:
@@ -168,7 +194,8 @@ def main() -> None:
     try:
         # Until the scheduler takes over, a stop must still hand the empty folders back.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped before any job began."))
-        slots = slots_here(jobs)
+        gpus = gpus_here()
+        slots = slots_for(jobs, list(gpus), usable_cores(), usable_memory())
         registered()  # a module of the user's that does not import stops the launch here, and not each job
         if any(job.arguments for job in jobs):
             register()
@@ -182,7 +209,10 @@ def main() -> None:
         thread.join(2)  # wilds looks for updates in one, and a fork would inherit the locks that it holds
     gc.freeze()  # or each job's collector would touch, and so copy, every page of the imports
     with tempfile.TemporaryDirectory() as scratch:
-        scheduler = Scheduler(jobs, slots, Path(scratch), request["parent"])
+        cards = Cards(
+            {} if os.environ.get("DAERM_JOBS") else gpus, functools.cache(lambda job: rows_per_step(job.flags))
+        )
+        scheduler = Scheduler(jobs, slots, cards, Path(scratch), request["parent"])
         scheduler.run()
     if scheduler.waiting or scheduler.running:
         sys.exit("Stopped. Finished jobs are kept: run the sweep with `delete_incomplete`, then with `launch`.")

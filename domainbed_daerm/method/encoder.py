@@ -12,11 +12,13 @@ from ..core.devices import at_least_float32
 from ..core.seeding import seeded
 from ..data.feed import Feed
 from ..networks.choice import is_pretrained, width_of
+from ..networks.fast import release_recordings
 from ..networks.stepper import precision
 from ..settings.declared import Settings
 from .prototypes import Prototype
 
 _SKETCH_SIZE = 64
+_REDRAW_NOISE = 0.1  # beside a sketch, the most variance that a redraw adds to Φ, against that between domains
 
 
 class _RawInputs(nn.Sequential):
@@ -96,7 +98,7 @@ class DomainEncoder(nn.Module):
         try:
             yield self.embedding
         finally:
-            self.embedding.eval()
+            release_recordings(self.embedding.eval())
 
     @torch.no_grad()
     def embed(self, batches: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -108,7 +110,7 @@ class DomainEncoder(nn.Module):
                     embedded = at_least_float32(self.embedding(x := x.to(self.centre)))
                 yield torch.cat([embedded, self.sketch(x)], 1) if self.sketch else embedded
         finally:
-            self.embedding.cpu()
+            release_recordings(self.embedding.cpu())
 
     def embed_domains(self, feed: Feed) -> list[Tensor]:
         """Φ of `proto_points` inputs of each training domain."""
@@ -124,7 +126,7 @@ class DomainEncoder(nn.Module):
             if self.sketch is None:
                 self.scale.fill_(self.settings.spread * self._inverse_spread(means, embedded))
             else:
-                weight = self.settings.proto_sketch
+                embedded, weight = self._steadied(means, embedded), self.settings.proto_sketch
                 spread = self.settings.spread * (self.width / (self.size + weight**2 * self.sketch.size)) ** 0.5
                 for part, share in ((slice(self.size), 1), (slice(self.size, None), weight)):
                     columns = [points[:, part] for points in embedded]
@@ -133,6 +135,14 @@ class DomainEncoder(nn.Module):
             self.counts[position] = len(points)
             if self.settings.proto_redraw:
                 self.points[position, : len(points)] = self.standardise(points)
+
+    def _steadied(self, means: Tensor, embedded: Sequence[Tensor]) -> list[Tensor]:
+        """Drawn towards their means in Φ's columns, so that a faint difference between domains survives a redraw."""
+        own, kept = slice(self.size), torch.ones_like(means[0])
+        noise = torch.stack([points[:, own].var(0, unbiased=False).mean() for points in embedded]).mean()
+        allowed = _REDRAW_NOISE * self.settings.proto_redraw * means[:, own].var(0, unbiased=False).mean()
+        kept[own] = (allowed / noise).sqrt() if noise > allowed else 1
+        return [torch.lerp(mean.to(points), points, kept.to(points)) for mean, points in zip(means, embedded)]
 
     def _inverse_spread(self, means: Tensor, embedded: Sequence[Tensor]) -> float:
         variance = (means - means.mean(0)).square().mean()

@@ -7,6 +7,7 @@ from torch import nn
 from ..core.errors import DaermError, warn
 from ..settings.declared import Settings
 from .backbones import TimmBackbone
+from .fast import accelerate
 from .small import Perceptron, SmallConvNet, WideResNet
 
 DEFAULT_BACKBONE = "resnet18.a1_in1k"  # in DomainBed, its own ResNet takes this place
@@ -46,6 +47,14 @@ def shape_for_files(settings: Settings, usual_side: Callable[[], float]) -> tupl
 
 def make_backbone(shape: tuple[int, ...], settings: Settings) -> nn.Module:
     """The network for inputs of `shape`."""
+    return as_asked(_plain_backbone(shape, settings), shape, settings)
+
+
+def as_asked(backbone: nn.Module, shape: Sequence[int], settings: Settings) -> nn.Module:
+    return accelerate(backbone, settings.bf16) if settings.fast and len(shape) == 3 else backbone
+
+
+def _plain_backbone(shape: tuple[int, ...], settings: Settings) -> nn.Module:
     if settings.backbone is not None:
         return TimmBackbone(shape, settings, is_normalised(shape, settings))
     if len(shape) == 1:

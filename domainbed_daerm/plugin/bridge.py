@@ -18,14 +18,16 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.errors import DaermError
+from ..core.errors import DaermError, warn
 from ..core.processes import WORKERS_VARIABLE
 from ..core.seeding import seeded
 from ..settings.declared import DECLARED
 from .fit import misfit
+from .loaders import Batches, stored_domain
 
 
 @dataclass(eq=False)
@@ -100,10 +102,11 @@ def extend(module: ModuleType) -> None:
         _wrap(module, "split_dataset", ["dataset", "n"], _split_dataset)
         _wrap(module, "accuracy", ["network", "loader", "weights"], _accuracy)
         return
-    endless = getattr(module, "InfiniteDataLoader", None)
+    endless, finite = getattr(module, "InfiniteDataLoader", None), getattr(module, "FastDataLoader", None)
     _wrap(endless, "__init__", ["self", "dataset", "weights", "batch_size", "num_workers"], _training_loader)
     _wrap(endless, "__iter__", ["self"], _note_batches)
-    _wrap(getattr(module, "FastDataLoader", None), "__init__", ["self", "dataset", "num_workers"], _loader)
+    _wrap(finite, "__init__", ["self", "dataset", "num_workers"], _loader)
+    _wrap(finite, "__iter__", ["self"], _iterate)
 
 
 def _wrap(owner: Any, name: str, needed: list[str], wrapper: Callable[..., Any]) -> None:
@@ -139,11 +142,20 @@ def _loader(call: Callable[[], Any], arguments: dict[str, Any]) -> None:
         if not cap.isdecimal():
             raise DaermError(f"{WORKERS_VARIABLE} must be a number of processes, not {cap!r}.")
         arguments["num_workers"] = min(arguments["num_workers"], int(cap))
+    loader, split, workers = arguments["self"], arguments["dataset"], arguments["num_workers"]
+    loader._daerm_split, loader._daerm_batches = split, None
+    if domain := stored_domain(split):
+        is_endless, arguments["num_workers"] = "weights" in arguments, 0  # its own loader is never read
+        loader._daerm_batches = Batches(domain, arguments["batch_size"], workers, arguments.get("weights"), is_endless)
+    elif given_hparams().get("fast") and not hasattr(getattr(split, "underlying_dataset", None), "tensors"):
+        warn("`fast` does not know how this dataset reads its images, so it keeps its own loader.")
     call()
-    loader = arguments["self"]
-    loader._daerm_split = arguments["dataset"]
     if environment := environment_of(loader):
-        environment.workers = arguments["num_workers"]
+        environment.workers = workers
+
+
+def _iterate(call: Callable[[], Any], arguments: dict[str, Any]) -> Iterator[Any]:
+    return iter(arguments["self"]._daerm_batches or call())
 
 
 def _training_loader(call: Callable[[], Any], arguments: dict[str, Any]) -> None:
@@ -161,7 +173,7 @@ def _training_loader(call: Callable[[], Any], arguments: dict[str, Any]) -> None
 
 
 def _note_batches(call: Callable[[], Any], arguments: dict[str, Any]) -> Iterator[Any]:
-    for batch in call():
+    for batch in _iterate(call, arguments):
         arguments["self"]._daerm_last = batch[0] if isinstance(batch, (list, tuple)) else None
         yield batch
 
@@ -175,6 +187,8 @@ def _accuracy(call: Callable[[], Any], arguments: dict[str, Any]) -> Any:
         # Read from the split: stopping a FastDataLoader early would shift all its later passes.
         sample = torch.utils.data.Subset(environment.in_split, range(min(points, len(environment.in_split))))
         arguments["loader"] = _batches(sample, environment.workers)
+        if domain := stored_domain(environment.in_split):
+            arguments["loader"] = Batches(domain.take(np.arange(len(sample))), 64, environment.workers, None, False)
     scoring = getattr(algorithm, "daerm_scoring", None)
     if scoring is None and hasattr(algorithm, "by_hand") and in_stock_script():
         raise misfit("it does not take its algorithm from algorithms.get_algorithm_class")

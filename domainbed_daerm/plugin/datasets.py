@@ -10,13 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.devices import choose_device
 from ..core.errors import DaermError, warn
 from ..data import digits
 from ..data.domains import Dataset, Domain
 from ..data.files import ImageFiles
 from ..data.preprocessing import Preprocessing
 from ..data.sources import open_dataset
+from ..data.stored import stored
 from ..storage import catalog
+from .loaders import store_folders
 from .networks import job_settings, record_normalisation, without_theirs
 
 
@@ -44,12 +47,17 @@ class DomainView(torch.utils.data.Dataset):
 def _open(self: Any, root: str | None, test_envs: Sequence[int], hparams: Mapping[str, Any]) -> None:
     name = type(self).__name__
     # Its images were checked when it was added.
-    dataset = open_dataset(name, job_settings(hparams))
+    dataset = open_dataset(name, settings := job_settings(hparams))
     if strays := [env for env in test_envs if not 0 <= env < len(dataset.domains)]:
         raise DaermError(f"{name} has no environment {strays[0]}. --test_envs takes 0 to {len(dataset.domains) - 1}.")
     self.input_shape, self.num_classes = dataset.input_shape, len(dataset.classes)
     record_normalisation(self.input_shape, hparams, our_data=True)
     self.datasets = [DomainView(domain, dataset, env in test_envs) for env, domain in enumerate(dataset.domains)]
+    if settings.fast:
+        for view, domain in zip(self.datasets, stored(dataset, choose_device(None)).domains):
+            view.daerm_stored = domain
+            if isinstance(domain.inputs, ImageFiles):
+                domain.inputs.augment &= view.augment
     if not isinstance(dataset.domains[0].inputs, ImageFiles):
         self.N_WORKERS = 0  # two dozen idle processes would take longer to start than the job takes to run
 
@@ -68,7 +76,20 @@ def _normalising(original: Any) -> Any:
     return initialise
 
 
+def _storing(original: Any) -> Any:
+    @functools.wraps(original)
+    def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        hparams = inspect.signature(original).bind(self, *args, **kwargs).arguments.get("hparams") or {}
+        if hparams.get("fast") and job_settings(without_theirs(hparams)).fast:
+            store_folders(self.datasets)
+
+    return initialise
+
+
 def extend(module: ModuleType) -> None:
+    if folders := vars(module).get("MultipleEnvironmentImageFolder"):
+        folders.__init__ = _storing(inspect.unwrap(folders.__init__))
     for name in {"RotatedMNIST", "ColoredMNIST"} & vars(module).keys():
         vars(module)[name].__init__ = _normalising(inspect.unwrap(vars(module)[name].__init__))
     angles = [str(angle) for angle in digits.ANGLES]

@@ -18,10 +18,13 @@ from ..storage.fingerprints import files_digest
 from .augmentation import unaugmented
 from .bridge import Environment
 from .datasets import DomainView
+from .loaders import stored_domain
 
 
 def inputs_of(split: Any, environment: Environment, always_augmented: bool = False) -> Inputs:
     """The cheapest reader that is sure to give what `split[i][0]` gives."""
+    if (domain := stored_domain(split)) and not always_augmented:
+        return domain.inputs
     whole, plain = environment.whole, split if always_augmented else unaugmented(split)
     if hasattr(split, "keys") and hasattr(split, "underlying_dataset") and split.underlying_dataset is whole:
         rows = np.array(split.keys, dtype=np.int64)

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..method.algorithms.registry import reject_typos
 from ..networks.backbones import freeze_statistics
-from ..networks.choice import is_large, is_large_colour, make_backbone
+from ..networks.choice import as_asked, is_large, is_large_colour, make_backbone
 from ..settings.declared import ANY_JOB, DECLARED, Settings, data_settings, names_in
 from .fit import NEEDS, imported_package, words
 
@@ -46,12 +46,14 @@ def extend(module: ModuleType) -> None:
         if drawn := hparams.get("discriminator_only"):
             hparams = {**hparams, **{k: DECLARED[k].default for k, value in drawn.items() if hparams[k] == value}}
         try:
-            return original(input_shape, hparams, *args, **kwargs)
+            backbone = original(input_shape, hparams, *args, **kwargs)
         except NotImplementedError:
             if shape[1:] in _DOMAINBED_SIZES or hparams.get("vit"):
                 raise
-            # An added dataset of another size.
-            return module.ResNet(shape, hparams) if is_large(shape) else make_backbone(shape, settings)
+            if not is_large(shape):  # an added dataset of another size
+                return make_backbone(shape, settings)
+            backbone = module.ResNet(shape, hparams)
+        return as_asked(backbone, shape, settings)
 
     vars(module)["Featurizer"] = featurizer
 

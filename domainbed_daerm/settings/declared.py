@@ -60,16 +60,18 @@ class Settings:
     bottleneck_dim: int = _adaptive(1024, "Width of the layer that joins the two.", small=512, ge=1, source="P")
     proto_standardize: bool | None = _adaptive(None, "Centre and scale prototypes; null: if `proto_scale` is set.")
     proto_scale: float | None = _adaptive(None, "Their spread after that; null: 1; 0 is a control.", small=2.0, ge=0)
-    proto_sketch: float = _adaptive(0.0, "Weight of a fixed projection of the inputs beside Φ.", small=0.6, ge=0)
+    proto_sketch: float = _adaptive(0.0, "Weight of a fixed projection of the inputs beside Φ.", ge=0)
     proto_on_inputs: bool = _adaptive(False, "With no pretrained backbone, Φ projects the inputs themselves.")
     proto_gain: bool = _adaptive(False, "The prototype also scales the bottleneck.")
     proto_redraw: int = _adaptive(0, "Rebuild prototypes from this many points each step; 0: never.", ge=0)
-    centred_scale: float | None = _adaptive(None, "Centre and scale the features; null: neither.", small=3.0, gt=0)
-    virtual_domains: float = _adaptive(0.0, "Chance that a main step blends two domains.", small=0.5, ge=0, le=1)
+    centred_scale: float | None = _adaptive(None, "Centre and scale the features; null: neither.", gt=0)
+    virtual_domains: float = _adaptive(0.0, "Chance that a main step blends two domains.", ge=0, le=1)
     weight_average: bool = _adaptive(False, "Predict with a running mean of weights.")
-    bf16: bool = _adaptive(False, "Run the networks in bfloat16. Changes the arithmetic.")
+    average_power: int = _adaptive(3, "In it, step t counts as t to this power; 0: all alike.", ge=0)
+    bf16: bool | None = _adaptive(None, "Run the networks in bfloat16; null: with `fast`, if the GPU has it.")
     torch_compile: bool = _adaptive(False, "Train through torch.compile.")
 
+    fast: bool = _any_job(False, "Decode images once, augment on the device, and run the backbone well.")
     backbone: str | None = _any_job(None, "A timm model, in place of the usual network.")
     backbone_weights: str | None = _any_job(None, "A local file with that model's weights.")
     image_size: int | None = _any_job(None, "Side to which your images are resized; null: by size.", ge=8, le=1024)
@@ -96,6 +98,8 @@ class Settings:
         settings = cls(**{name: DECLARED[name].checked(name, v) for name, v in hparams.items() if name in DECLARED})
         if settings.backbone_weights is not None and settings.backbone is None:
             raise DaermError("backbone_weights is set but backbone is not. Name the timm model that they belong to.")
+        if settings.fast and settings.torch_compile:
+            raise DaermError("fast and torch_compile are two ways to run the backbone. Choose one.")
         return settings
 
 
@@ -109,5 +113,6 @@ def names_in(scope: str) -> list[str]:
 def data_settings(hparams: Mapping[str, Any]) -> Settings:
     """Just what decides the inputs and the backbone. The rest may mean something else to another algorithm."""
     # Checkouts from before `freeze_bn` always froze, as our default does.
-    names = (*names_in(ANY_JOB), "resnet_dropout", "freeze_bn", "data_augmentation")
+    names = [*names_in(ANY_JOB), "resnet_dropout", "freeze_bn", "data_augmentation"]
+    names += ["bf16"] if hparams.get("fast") else []
     return Settings.read({name: hparams[name] for name in names if name in hparams})

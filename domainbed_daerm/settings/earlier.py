@@ -13,7 +13,8 @@ _FIRST_ADAPTIVE |= {"proto_weight_decay", "proto_on_inputs", "proto_redraw", "we
 
 def first_defaults(pretrained: bool) -> dict[str, Any]:
     """The general defaults that have changed since."""
-    changed = {"proto_dim": None, "proto_points": 500, "proto_standardize": True, "centred_scale": None}
+    changed: dict[str, Any] = {"proto_dim": None, "proto_points": 500, "proto_standardize": True}
+    changed |= {"centred_scale": None, "proto_redraw": 0, "weight_average": False}
     return changed | {"proto_scale": 1.0 if pretrained else 2.0, "virtual_domains": 0.0}
 
 

@@ -1,4 +1,4 @@
-"""The pretraining cache. It only ever saves time: when anything metadata it fails, the job computes for itself."""
+"""The pretraining cache. It only ever saves time: when anything about it fails, the job computes for itself."""
 
 import threading
 import time
@@ -24,7 +24,7 @@ def cached(key: str, label: str, compute: Callable[[], dict[str, Tensor]]) -> di
     path = cache_folder() / f"{key[:32]}.safetensors"
     if found := _read(path, key):
         return found
-    with _turn_to_write(path):
+    with turn_to_write(path, "running the same pretraining"):
         if found := _read(path, key):
             return found
         tensors = compute()
@@ -45,20 +45,20 @@ def _read(path: Path, key: str) -> dict[str, Tensor] | None:
 
 
 @contextmanager
-def _turn_to_write(path: Path) -> Iterator[None]:
+def turn_to_write(path: Path, work: str) -> Iterator[None]:
     """Wait while another job is at work on this entry, but not for one that is frozen."""
     beat = path.with_suffix(".beat")
     with ExitStack() as stack:
         with suppress(OSError):  # a read-only disk
             path.parent.mkdir(parents=True, exist_ok=True)
             lock = Lock(path.with_suffix(".lock"))
-            if _acquire(lock, beat):
+            if _acquire(lock, beat, work):
                 stack.callback(lock.release)
                 stack.enter_context(_heartbeat(beat))
         yield
 
 
-def _acquire(lock: Lock, beat: Path) -> bool:
+def _acquire(lock: Lock, beat: Path, work: str) -> bool:
     # Watches for the time stamp to change, since the clocks of two nodes need not agree.
     seen, deadline, announced = None, time.monotonic() + PATIENCE_SECONDS, False
     while time.monotonic() < deadline:
@@ -66,11 +66,11 @@ def _acquire(lock: Lock, beat: Path) -> bool:
             return True
         if not announced:
             announced = True
-            note("Waiting for another job that is running the same pretraining.")
+            note(f"Waiting for another job that is {work}.")
         with suppress(FileNotFoundError):
             if (stamp := beat.stat().st_mtime_ns) != seen:
                 seen, deadline = stamp, time.monotonic() + PATIENCE_SECONDS
-    note("The other job shows no sign of life. Pretraining here.")
+    note("The other job shows no sign of life. Going on here.")
     return False
 
 

@@ -19,13 +19,18 @@ _MOST_READ = 50_000
 _SETTLED_NS = 3 * 10**9  # a file this fresh could change again without a new time stamp
 
 
-def files_digest(paths: Sequence[str], content: Callable[[str], bytes], reader: str) -> str:
-    """A hash of `content(path)` for each path in order. `reader` describes how the files become inputs."""
+def file_marks(paths: Sequence[str]) -> list[tuple[str, int, int, int, int]]:
+    """Each file's path, and what changes when the file does."""
     try:
         stats = [os.stat(path) for path in paths]
     except OSError as error:
         raise DaermError(f"Cannot read {error.filename}: {error.strerror}. Restore the file.") from error
-    marks = [(os.path.abspath(p), s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for p, s in zip(paths, stats)]
+    return [(os.path.abspath(p), s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for p, s in zip(paths, stats)]
+
+
+def files_digest(paths: Sequence[str], content: Callable[[str], bytes], reader: str) -> str:
+    """A hash of `content(path)` for each path in order. `reader` describes how the files become inputs."""
+    marks = file_marks(paths)
     name = hashlib.sha256(json.dumps([_VERSION, reader, marks]).encode()).hexdigest()
     memo = cache_folder() / f"{name[:32]}.digest"
     if cache_is_on():
@@ -33,7 +38,7 @@ def files_digest(paths: Sequence[str], content: Callable[[str], bytes], reader: 
             known, check = memo.read_text().split()
             if check == _seal(name, known):
                 return known
-    settled = all(time.time_ns() - s.st_ctime_ns > _SETTLED_NS for s in stats)
+    settled = all(time.time_ns() - changed > _SETTLED_NS for _, _, _, changed, _ in marks)
     digest = hashlib.sha256(reader.encode())
     with ThreadPoolExecutor(8) as pool:
         parts = pool.map(lambda path: hashlib.sha256(content(path)).digest(), paths)

@@ -52,7 +52,7 @@ class Keeper:
 
 
 def _recipe(backbone: nn.Module, size: int, settings: Settings, digests: list[str]) -> str:
-    values = [getattr(settings, name) for name in _PHASE_ONE_SETTINGS]
+    values = [bool(settings.bf16) if name == "bf16" else getattr(settings, name) for name in _PHASE_ONE_SETTINGS]
     recipe = hashlib.sha256(json.dumps([_RECIPE, digests, values, size]).encode())
     for tensor in backbone.state_dict().values():
         recipe.update(tensor.cpu().contiguous().numpy().tobytes())
@@ -71,14 +71,7 @@ def _cache_key(recipe: str, encoder: Any) -> str:
     values = {name: getattr(encoder.settings, name) for name in later}
     values["proto_source"] = values["proto_source"].replace("random", "prototype")  # which trains alike
     changed = {name: value for name, value in values.items() if value != later[name]}
-    parts = [
-        recipe,
-        encoder.settings.backbone,
-        layers,
-        trained,
-        torch.__version__,
-        unit,
-        *renormalised,
-        *changed.items(),
-    ]
+    changed |= {"fast": [encoder.settings.bf16]} if encoder.settings.fast else {}
+    parts = [recipe, encoder.settings.backbone, layers, trained, torch.__version__, unit]
+    parts += [*renormalised, *changed.items()]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

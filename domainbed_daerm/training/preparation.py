@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..core.devices import choose_device
 from ..core.errors import LESS_MEMORY, DaermError, warn
 from ..core.processes import usable_cores, usable_memory
 from ..core.ranks import Ranks
@@ -19,6 +20,7 @@ from ..data.domains import Dataset
 from ..data.files import ImageFiles
 from ..data.sources import Checking, is_named, open_checked
 from ..data.splits import Splits, find_domains
+from ..data.stored import stored
 from ..data.summary import summary
 from ..method.algorithms.erm import ERM
 from ..method.algorithms.registry import all_settings, find_algorithm
@@ -89,10 +91,9 @@ def prepare(job: Job, ranks: Ranks, began_with: Mapping[str, Any] | None, quiet:
     given = {**completed(validated(job.hparams, all_settings() | kind.declared(), "setting")), **(began_with or {})}
     is_first = began_with == {}  # a checkpoint of the first release, from before its first record
     given |= BEFORE_DECLARED if is_first else {}
-    checking = Checking(
-        job.skip_unreadable, job.check_all_images or job.skip_unreadable, ranks, None if quiet else summary
-    )
     wanted, reading = data_settings(kind.stated_defaults(True) | given), Reading.among(vars(job))
+    whole = job.check_all_images or job.skip_unreadable
+    checking = Checking(job.skip_unreadable, whole, ranks, None if quiet else summary, wanted.fast and not whole)
     dataset = open_checked(job.data, wanted, reading, checking, job.holdout_fraction)
     if wanted.image_size and dataset.input_shape[-1] != wanted.image_size:
         warn("image_size resizes image files alone, so these arrays keep their size.")
@@ -101,7 +102,7 @@ def prepare(job: Job, ranks: Ranks, began_with: Mapping[str, Any] | None, quiet:
     act_on(list(held_out_findings(dataset, splits)), dataset.reading)
     pretrained = kind.is_pretrained_on(dataset.input_shape, given)
     drawn = kind.drawn_hparams(pretrained, seed_of(job.hparams_seed, job.trial_seed)) if job.hparams_seed else {}
-    earlier = first_defaults(pretrained) | kind.stated_defaults(pretrained) if is_first else {}
+    earlier = first_defaults(pretrained) if is_first and kind.name != "DAERMPlus" else {}  # whose own have not moved
     hparams = kind.default_hparams(pretrained) | earlier | drawn | given
     hparams["backbone"] = hparams["backbone"] or (DEFAULT_BACKBONE if pretrained else None)
     settings = Settings.read(hparams)
@@ -116,6 +117,9 @@ def prepare(job: Job, ranks: Ranks, began_with: Mapping[str, Any] | None, quiet:
     else:
         per_epoch = sum(len(splits.ins[env]) for env in splits.train) / rows_per_step
         steps, frequency = math.ceil(job.epochs * per_epoch), math.ceil(per_epoch)
+    if settings.fast:  # last, since it may take long
+        dataset = stored(dataset, choose_device(job.device))
+        splits = Splits.of(dataset, validation, test, job.holdout_fraction, job.trial_seed)
     workers = default_workers(dataset) if job.workers is None else job.workers
     return Prepared(job, dataset, splits, kind, hparams, steps, job.checkpoint_freq or frequency, per_epoch, workers)
 

@@ -1,3 +1,4 @@
+import json
 import os
 import shlex
 import shutil
@@ -13,11 +14,13 @@ from helpers import children_of, is_alive, wait_for
 from domainbed_daerm import DaermError
 from domainbed_daerm.launchers import parallel, slurm
 from domainbed_daerm.launchers.attempt import Attempt
+from domainbed_daerm.launchers.cards import Cards
 from domainbed_daerm.launchers.commands import Command, last_error
 from domainbed_daerm.launchers.machine import slots_for
 from domainbed_daerm.launchers.slurm import split_into_arrays
 from domainbed_daerm.launchers.slurm_config import SlurmConfig
 from domainbed_daerm.launchers.slurm_task import SlurmTask
+from domainbed_daerm.plugin.sizing import rows_per_step
 
 GIB = 2**30
 # A test runner in the background passes on an ignored SIGINT.
@@ -245,3 +248,32 @@ def test_a_real_slurm_runs_more_jobs_than_it_may_queue(tmp_path, monkeypatch):
         slurm.launch([script(tmp_path / "bad", "echo out of luck; exit 3"), *jobs])
     ids = [int((job.folder / "results.jsonl").read_text()) for job in jobs if job.is_done()]
     assert len(ids) == 11 and len(set(ids)) == 3
+
+
+def test_fast_jobs_share_a_card_by_their_measured_memory(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    small, large, other = (
+        Command(train(n, draw=d).line + " --hparams '{\"fast\": true}'") for n, d in ("E1", "E3", "F1")
+    )
+    assert [slot.gpu for slot in slots_for([small] * 9, ["0", "1"], 16, 64 * GIB)] == list("010101")
+    cards = Cards({"0": 40 * GIB}, lambda job: int(job.flags["hparams_seed"]))
+    assert cards.admits("0", small, []) and not cards.admits("0", small, [small])
+    cards.measured(small, 10 * GIB)
+    assert cards.admits("0", small, [small] * 2) and not cards.admits("0", small, [small] * 3)
+    assert not cards.admits("0", large, [small]) and not cards.admits("0", small, [other])
+
+
+def test_a_jobs_size_follows_its_draw(domainbed):
+    seed = domainbed.lib.misc.seed_hash(4, 0)
+    size = domainbed.hparams_registry.random_hparams("ERM", "PACS", seed)["batch_size"]
+    assert (rows_per_step(train(env="0 2", draw=4).flags), rows_per_step(train().flags)) == (2 * size, 96)
+
+
+def test_a_job_that_runs_out_of_memory_on_a_shared_card_is_retried_alone(tmp_path):
+    others = "touch ../$$.here; sleep 0.5; n=$(ls ../*.here | wc -l); sleep 0.3; rm ../$$.here; echo $n >> seen"
+    jobs = [script(tmp_path / "a", f"{others}; [ $n = 1 ] || {{ echo CUDA out of memory; exit 1; }}; touch done")]
+    jobs += [script(tmp_path / name, f"{others}; touch done") for name in "bc"]
+    on_a_card = "from domainbed_daerm.launchers import scheduler as s; s.gpus_here = lambda: {'0': 1}; s.main()"
+    request = json.dumps({"commands": [job.line for job in jobs], "path": sys.path, "parent": os.getpid()})
+    subprocess.run([sys.executable, "-c", on_a_card], input=request, text=True, env={**os.environ, "DAERM_JOBS": "2"})
+    assert all(job.is_done() for job in jobs) and (tmp_path / "a/seen").read_text().split() == ["2", "1"]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ALGORITHMS, DEVICE, TINY, assert_same_tensors, flipping_domains, prepared
+from helpers import ALGORITHMS, DEVICE, TINY, UNMENDED, assert_same_tensors, flipping_domains, prepared
 
 from domainbed_daerm import DAERM, DaermError, DAERMPlus, coral_penalty, mmd_penalty
 from domainbed_daerm.data.support import Support
@@ -41,7 +41,7 @@ def test_every_algorithm_learns_on_the_device_and_folds(name):
 
 @pytest.mark.parametrize("name, penalty", [("DAERM", None), ("DAMMD", mmd_penalty), ("DACORAL", coral_penalty)])
 def test_a_step_is_the_papers(name, penalty):
-    algorithm = pretrained(ALGORITHMS[name], mmd_gamma=0.7, optimizer="sgd", weight_decay=0.1, proto_scale=1)
+    algorithm = pretrained(ALGORITHMS[name], mmd_gamma=0.7, optimizer="sgd", weight_decay=0.1, **UNMENDED)
     net = copy.deepcopy(algorithm.network)
     means = torch.stack([algorithm.encoder.embedding(x).mean(0) for x, _ in BATCHES]).detach()
     codes = (means - means.mean(0)) / (means - means.mean(0)).square().mean().sqrt()
@@ -61,7 +61,7 @@ def test_a_step_is_the_papers(name, penalty):
 
 def test_pretraining_learns_to_tell_domains_apart():
     sources = [torch.randn(100, 8) + 4 * torch.eye(8)[i] for i in range(3)]
-    algorithm = DAERM((8,), 2, 3, TINY | {"proto_steps": 150, "proto_mixup": False})
+    algorithm = DAERM((8,), 2, 3, TINY | UNMENDED | {"proto_steps": 150, "proto_mixup": False})
     prepared(algorithm, sources)
     fresh = torch.randn(100, 8) + 4 * torch.eye(8)[2]
     assert (
@@ -154,12 +154,41 @@ def test_a_centred_step_follows_the_formula_and_prediction_uses_its_mean():
     torch.testing.assert_close(algorithm.network.centring.mean, expected["centring.mean"])
 
 
-def test_a_step_too_narrow_to_centre_is_refused():
-    with pytest.raises(DaermError, match="fewer than 3 domains per step"):
-        pretrained(DAERMPlus, domains_per_step=2)
+def test_a_step_too_narrow_to_stand_for_all_domains_centres_on_a_running_mean():
     x, y = BATCHES[0]
-    with pytest.raises(DaermError, match="Raise batch_size"):
-        pretrained(DAERMPlus, domains=1).update([(x[:1], y[:1])])
+    for algorithm, minibatches in (
+        (pretrained(domains_per_step=2, virtual_domains=0), BATCHES),
+        (pretrained(domains=1), [(x[:1], y[:1])]),
+    ):
+        mean = algorithm.network.featurizer(torch.cat([x for x, _ in minibatches])).mean(0)
+        algorithm.update(minibatches)
+        torch.testing.assert_close(algorithm.network.centring.mean, 0.05 * mean)
+
+
+def trained(name, domains, classes, steps, **hparams):
+    algorithm = prepared(ALGORITHMS[name](domains[0][0].shape[1:], classes, len(domains), hparams), [x for x, _ in domains])
+    for _ in range(steps):
+        algorithm.update([(x[rows], y[rows]) for x, y in domains for rows in [torch.randint(len(x), (32,))]])
+    return algorithm.eval()
+
+
+def test_from_scratch_it_keeps_up_with_erm_on_many_classes_and_on_a_site_that_lacks_some():
+    y, means = torch.arange(1000) % 50, 0.5 * torch.randn(50, 64)
+    *domains, (x, _) = [((means[y] + 0.02 * torch.randn(64) + torch.randn(1000, 64)).relu(), y) for _ in range(4)]
+    cases = {"ERM": ("ERM", {}), "DAERM": ("DAERM", {}), "unmended": ("DAERM", UNMENDED)}
+    scores = {}
+    for label, (name, hparams) in cases.items():
+        algorithm = trained(name, domains, 50, 100, proto_steps=30, **hparams)
+        hits = [algorithm.adapt(Support([x[y < n]]))(x[y < n]).argmax(1) == y[y < n] for n in (50, 10)]
+        scores[label] = np.array([hit.float().mean() for hit in hits])
+    assert (scores["DAERM"] > scores["ERM"] - 0.01).all() and (scores["unmended"] < scores["ERM"] - 0.05).all(), scores
+
+
+def test_a_redraw_leaves_a_faint_difference_between_domains_readable():
+    encoder = prepared(DAERM((8,), 2, 2, TINY), [d.tensors[0] for d in flipping_domains([0, 1])]).encoder
+    redrawn = encoder.for_step(torch.zeros(2000, dtype=torch.long), torch.rand(2000, 8))[:, : encoder.size]
+    between = encoder.standardise(encoder.prototypes)[:, : encoder.size].var(0, unbiased=False).mean()
+    assert redrawn.var(0).mean() / between == pytest.approx(0.1, abs=0.03)
 
 
 def test_plus_learns_with_a_young_convolutional_network():
@@ -211,7 +240,7 @@ def test_bf16_is_close_but_not_equal():
 
 
 def test_a_bad_loss_stops_before_it_touches_the_weights():
-    algorithm = pretrained()
+    algorithm = pretrained(centred_scale=None)
     before = copy.deepcopy(algorithm.state_dict())
     with pytest.raises(DaermError, match="loss is nan at step 0"):
         algorithm.update([(x * float("nan"), y) for x, y in BATCHES])

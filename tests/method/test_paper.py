@@ -120,7 +120,7 @@ def test_no_prototype_sees_domainbeds_augmentation(stock_train, tmp_path, wrap):
     for augmented in (False, True):
         hparams = {"proto_steps": 1, "proto_batch_size": 2, "batch_size": 2, "proto_augmented": augmented}
         encoder = load(stock_train(domains, hparams=hparams, steps=1)).trained.encoder
-        assert torch.allclose(encoder.prototypes[0], encoder.embedding(x).mean(0), atol=1e-5) != augmented
+        assert torch.allclose(encoder.prototypes[0], next(encoder.embed([x])).mean(0), atol=1e-5) != augmented
 
 
 FLIPS = flipping_domains([0, 1, 0, 1, 1], size=400)

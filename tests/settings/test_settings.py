@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from helpers import ALGORITHMS
+from helpers import ALGORITHMS, UNMENDED
 
 from domainbed_daerm import DAERM, DaermError
 from domainbed_daerm.networks.stepper import rate_factor
@@ -74,11 +74,6 @@ def test_schedules():
     assert rates(lr_schedule="cosine", warmup_frac=0.34) == pytest.approx([0.5, 1, 1, 0.85355, 0.5, 0.14645], abs=1e-5)
 
 
-def test_only_a_small_plus_blends_domains():
-    blending = {
-        (name, small)
-        for name in ("DAERM", "DAERMPlus")
-        for small in (False, True)
-        if ALGORITHMS[name].default_hparams(not small)["virtual_domains"]
-    }
-    assert blending == {("DAERMPlus", True)}
+def test_the_defaults_for_small_networks_leave_the_baselines_and_the_papers_method_alone():
+    for name, pretrained in (("ERM", False), ("MMD", False), ("CORAL", False), ("DAERM", True), ("DACORAL", True)):
+        assert ALGORITHMS[name].default_hparams(pretrained).items() >= UNMENDED.items()

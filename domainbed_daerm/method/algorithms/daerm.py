@@ -29,6 +29,10 @@ from .registry import register_algorithm
 class DAERM(ERM):
     """DA-ERM: ERM on (x, μ), where the prototype μ is the mean of a frozen embedding Φ over x's domain."""
 
+    # The paper does not cover networks trained from scratch. docs/method.md has the failure that each of these mends.
+    small_defaults = {"centred_scale": 3.0, "proto_sketch": 0.6, "virtual_domains": 0.75, "proto_redraw": 8}
+    small_defaults |= {"weight_average": True}
+
     @property
     def is_plain(self) -> bool:
         return self.settings.proto_source == "none"
@@ -36,6 +40,7 @@ class DAERM(ERM):
     def make_network(self) -> Classifier:
         self.by_hand, self.prepares_on_labels = ByHand(), self.settings.proto_source == "mean"
         if self.is_plain:
+            self.settings = dataclasses.replace(self.settings, weight_average=False, virtual_domains=0.0)
             return super().make_network()
         if self.settings.proto_source == "softmax" and self.settings.proto_steps == 0:
             raise DaermError("proto_source softmax is a way to train Φ, and proto_steps is 0. Raise that.")

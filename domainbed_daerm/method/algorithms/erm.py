@@ -91,5 +91,5 @@ class ERM(Algorithm):
     def _descend(self) -> None:
         self.stepper.descend(self.status.steps, self.total_steps)
         if self.average is not None:
-            update_average(self.average, self.network, self.status.steps)
+            update_average(self.average, self.network, self.status.steps, self.settings.average_power)
         self.status.steps += 1

@@ -1,0 +1,54 @@
+"""Capturing CUDA graphs: the only code of `fast` that cannot run on a CPU. The tests put a stand-in in its place."""
+
+import inspect
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from ..core.errors import DaermError
+
+Replay = Callable[[], None]
+
+
+def can_capture(device: torch.device) -> bool:
+    return device.type == "cuda" and os.environ.get("DAERM_GRAPHS") != "0"
+
+
+def capture(stages: list[Callable[[], None]]) -> list[Replay]:
+    """A replay of each stage's kernels. The stages share their memory, so they must be replayed in order."""
+    before, side, random_state = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.get_rng_state()
+    graphs, pool = [torch.cuda.CUDAGraph() for _ in stages], torch.cuda.graph_pool_handle()
+    options: dict[str, Any] = {"pool": pool, "stream": side}
+    if "capture_error_mode" in inspect.signature(torch.cuda.graph).parameters:
+        options["capture_error_mode"] = "thread_local"  # other threads, such as NCCL's, may go on calling CUDA
+    try:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            for stage in stages * 3:  # cuDNN sets itself up in the first calls, which cannot be captured
+                stage()
+        torch.cuda.synchronize()
+        for graph, stage in zip(graphs, stages):
+            with torch.cuda.graph(graph, **options):
+                stage()
+    except Exception:
+        _recover(before)
+        raise
+    finally:
+        with suppress(RuntimeError):
+            torch.cuda.set_rng_state(random_state)
+    return [graph.replay for graph in graphs]
+
+
+def _recover(stream: Any) -> None:
+    """A failed capture leaves its stream current, and the generator in capture mode until another one ends."""
+    try:
+        torch.cuda.set_stream(stream)
+        probe = torch.zeros(1, device="cuda")
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
+            probe.add_(1)
+        probe.normal_().item()
+    except RuntimeError as error:
+        raise DaermError(f"A failed graph capture left the GPU unusable ({error}). Set DAERM_GRAPHS=0.") from error

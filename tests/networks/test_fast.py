@@ -1,0 +1,278 @@
+"""The fast backbone. CUDA graphs have a stand-in that, like them, replays kernels into the same buffers."""
+
+import copy
+
+import pytest
+import timm
+import torch
+import torchvision
+from helpers import DEVICE, assert_same_tensors
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from domainbed_daerm.core.seeding import seeded
+from domainbed_daerm.networks import cuda_graphs, fast, replay
+from domainbed_daerm.networks.folding import foldable_pairs
+
+pytestmark = pytest.mark.filterwarnings("error:`fast` goes on")
+
+
+class Graph(TorchDispatchMode):
+    """Runs no Python when replayed, and refuses what a capture would: values read back, and shapes made from them."""
+
+    replayed = 0
+
+    def __init__(self, stage):
+        super().__init__()
+        self.kernels = []
+        with self:
+            stage()
+
+    def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
+        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(kernel.tags):
+            raise RuntimeError(f"{kernel} cannot be captured")
+        result = kernel(*args, **(kwargs or {}))
+        self.kernels.append((kernel, args, kwargs or {}, result))
+        return result
+
+    @torch.no_grad()
+    def __call__(self):
+        Graph.replayed += 1
+        for kernel, args, kwargs, buffers in self.kernels:
+            for buffer, value in zip(tree_leaves(buffers), tree_leaves(kernel(*args, **kwargs))):
+                if buffer is not None and buffer.data_ptr() != value.data_ptr():
+                    buffer.data.copy_(value)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "can_capture", lambda device: True)
+    monkeypatch.setattr(cuda_graphs, "capture", lambda stages: [Graph(stage) for stage in stages])
+    monkeypatch.setattr(fast, "PATIENCE", 0)
+    monkeypatch.setattr(Graph, "replayed", 0)
+
+
+def small(frozen=False):
+    layers = [nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Conv2d(4, 6, 3, bias=False), nn.BatchNorm2d(6)]
+    return with_statistics(nn.Sequential(*layers, nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten())).train(not frozen)
+
+
+def with_statistics(network):
+    for layer in network.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            for tensor in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
+                nn.init.uniform_(tensor, 0.5, 1.5)
+    return network
+
+
+def outcome(network, use):
+    with seeded(0):
+        result = use(network)
+    grads = {f"{name}.grad": p.grad for name, p in network.named_parameters() if p.grad is not None}
+    return {**network.state_dict(), **grads, **({} if result is None else {"result": result.detach()})}
+
+
+def assert_alike(network, use, bf16=False, **tolerance):
+    expected = outcome(copy.deepcopy(network), use)
+    assert_same_tensors(
+        outcome(fast.accelerate(network, bf16), use), expected, **tolerance or {"rtol": 1e-3, "atol": 1e-4}
+    )
+
+
+def inputs(rows=5, device="cpu"):
+    return torch.randn(rows, 3, 8, 8).to(device)
+
+
+@pytest.mark.parametrize(
+    "make, pairs", [(torchvision.models.resnet18, 20), (lambda: timm.create_model("resnet26"), 29)]
+)
+def test_folding_gives_the_same_outputs_and_gradients(make, pairs):
+    network = with_statistics(make()).double().eval()
+    assert len(foldable_pairs(network)) == pairs
+
+    def use(net):
+        with torch.profiler.profile() as profile:
+            output = net(torch.randn(2, 3, 32, 32).double())
+        assert any("batch_norm" in event.name for event in profile.events()) != (net is network)
+        output.square().mean().backward()
+        return output
+
+    assert_alike(network, use, rtol=1e-7, atol=1e-7)
+
+
+def test_a_convolution_that_feeds_more_than_its_norm_is_not_folded():
+    class Branching(nn.Sequential):
+        def forward(self, x):
+            return self[1](x := self[0](x)) + x
+
+    assert foldable_pairs(Branching(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3))) == []
+
+
+def overlapping(net):
+    for _ in range(2):
+        sum(net(inputs()).square().sum() * weight for weight in (1, 2, 3)).backward()
+
+
+def accumulating(net):
+    for _ in range(3):
+        net(inputs()).square().sum().backward()
+
+
+def differentiating_twice(net):
+    grads = torch.autograd.grad(net(inputs()).square().sum(), list(net.parameters()), create_graph=True)
+    sum(grad.square().sum() for grad in grads).backward()
+
+
+def going_back_twice(net):
+    first = net(inputs())
+    first.sum().backward(retain_graph=True)
+    second, training = net(inputs()), net.training
+    net.train(not training)
+    (first.square().sum() + second.sum()).backward()
+
+
+def training_a_copy(net):
+    accumulating(net)
+    other = copy.deepcopy(net)
+    nn.init.normal_(other[0].weight)
+    return other(inputs()).sum()
+
+
+def moving_the_weights(net):
+    accumulating(net)
+    net[0].weight.data = torch.randn(4, 3, 3, 3)
+    accumulating(net)
+    net.to(memory_format=torch.channels_last)
+    accumulating(net)
+
+
+def changing_modes_and_shapes(net):
+    accumulating(net)
+    net[1].train(not net[1].training)
+    accumulating(net)
+    with torch.no_grad():
+        return torch.cat([net(inputs(rows)) for rows in (5, 5, 1)])
+
+
+def hooking(net):
+    accumulating(net)
+    net[1].register_forward_pre_hook(lambda _, given: given[0] * 2)
+    accumulating(net)
+
+
+def leaving_a_parameter_unused(net):
+    net[2].spare = nn.Parameter(torch.ones(2))
+    net[3].requires_grad_(False)
+    accumulating(net)
+
+
+def differentiating_the_input(net):
+    accumulating(net)
+    return torch.autograd.grad(net(x := inputs().requires_grad_()).square().sum(), x)[0]
+
+
+TRAPS = [overlapping, accumulating, differentiating_twice, going_back_twice, training_a_copy, moving_the_weights]
+TRAPS += [changing_modes_and_shapes, hooking, leaving_a_parameter_unused, differentiating_the_input]
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("use", TRAPS)
+def test_the_guard_holds_against_each_trap(graphs, use, frozen):
+    assert_alike(small(frozen), use)
+    assert Graph.replayed > 2  # the first two only check the recording
+
+
+def test_without_the_guard_the_stand_in_goes_wrong_as_a_graph_would(graphs, monkeypatch):
+    monkeypatch.setattr(replay.Recording, "is_free", True)
+    monkeypatch.setattr(replay.Recording, "recompute", lambda self, x, parameters, up: self.replay_backward(up))
+    with pytest.raises(AssertionError, match="grad"):
+        assert_alike(small(), overlapping)
+
+
+class ReadingBack(nn.Module):
+    def forward(self, x):
+        return x / x.abs().max().item()
+
+
+@pytest.mark.parametrize("fault", ["cannot be captured", "random numbers", "differs"])
+def test_a_recording_that_fails_or_differs_warns_and_goes_on_eagerly(graphs, monkeypatch, fault):
+    network = small().append(
+        {"cannot be captured": ReadingBack(), "random numbers": nn.Dropout()}.get(fault, nn.Tanh())
+    )
+    if fault == "differs":
+        monkeypatch.setattr(Graph, "__call__", lambda self: None)
+    with pytest.warns(UserWarning, match=fault) as caught:
+        assert_alike(network, accumulating)
+    assert len(caught) == 1
+
+
+def test_steps_on_this_device_in_either_precision_follow_plain_ones():
+    """With a GPU, this is the test of the real graphs."""
+
+    def use(net):
+        for _ in range(fast.PATIENCE + 3):
+            net.zero_grad()
+            (output := net(inputs(device=DEVICE))).square().sum().backward()
+        assert output.dtype == torch.float32
+        return output
+
+    for bf16, tolerance in ((False, 1e-3), (True, 0.2)):
+        assert_alike(network := small(frozen=True).to(DEVICE), use, bf16, rtol=tolerance, atol=tolerance)
+        assert any(network.forward.recordings.values()) == (DEVICE.type == "cuda")
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_every_algorithm_of_domainbed_gets_the_same_gradients(domainbed, graphs, monkeypatch, frozen):
+    """In double precision, and past the steps at which some change their ways."""
+    monkeypatch.setattr(torch.Tensor, "cuda", lambda self, *args: self)  # TRM and others call it
+    monkeypatch.setattr(nn.Module, "cuda", lambda self, *args: self)
+    original, seen, replayed = torch.optim.Adam.step, [], set()
+
+    def step(self, *args):
+        seen.extend(p.grad.clone() for group in self.param_groups for p in group["params"] if p.grad is not None)
+        return original(self, *args)
+
+    def resnet(self, shape, hparams):
+        nn.Module.__init__(self)
+        self.network, self.n_outputs, self.hparams = small(), 6, hparams
+        self.network[0] = nn.Conv2d(shape[0], 4, 3)
+        self.dropout, self.activation = nn.Dropout(0.1), nn.Identity()
+        self.train()
+
+    def by_row(self, logits, y):  # Fishr's own needs a BackPACK and a torch as old as DomainBed's pins
+        losses, weights = (
+            nn.functional.cross_entropy(logits, y, reduction="none"),
+            dict(self.classifier.named_parameters()),
+        )
+        rows = [torch.autograd.grad(loss, list(weights.values()), create_graph=True) for loss in losses]
+        return {name: torch.stack(column).flatten(1) for name, column in zip(weights, zip(*rows))}
+
+    monkeypatch.setattr(domainbed.algorithms.Fishr, "_get_grads", by_row)
+    monkeypatch.setattr(torch.optim.Adam, "step", step)
+    monkeypatch.setattr(domainbed.networks.ResNet, "__init__", resnet)
+    names = [
+        name for name in domainbed.algorithms.ALGORITHMS if not hasattr(getattr(domainbed.algorithms, name), "adapt")
+    ]
+    torch.set_default_dtype(torch.float64)
+    try:
+        for name in names:
+            results, before = [], Graph.replayed
+            for is_fast in (False, True):
+                hparams = domainbed.hparams_registry.default_hparams(name, "PACS")
+                hparams |= {key: 2 for key in hparams if "iters" in key or key in ("linear_steps", "d_steps_per_g")}
+                hparams |= {"fast": is_fast, "freeze_bn": frozen, "batch_size": 4, "mlp_width": 8}
+                with seeded(0):
+                    algorithm = domainbed.algorithms.get_algorithm_class(name)((3, 224, 224), 2, 3, hparams)
+                    for _ in range(4):
+                        algorithm.update([(inputs(4), torch.arange(4) % 2) for _ in range(3)])
+                results.append(dict(enumerate([*seen, *algorithm.state_dict().values()])))
+                seen.clear()
+            try:
+                assert_same_tensors(*results, rtol=1e-5, atol=1e-7)
+            except AssertionError as error:
+                raise AssertionError(name) from error
+            replayed |= {name} if Graph.replayed > before else set()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert len(names) > 30 and set(names) - replayed == {"ARM"}  # whose backbone's input needs a gradient

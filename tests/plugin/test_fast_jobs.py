@@ -1,0 +1,76 @@
+"""`fast` in whole jobs of both drivers."""
+
+import numpy as np
+import pytest
+import timm
+import torch
+from helpers import assert_same_tensors, image_tree, records_of
+from safetensors.torch import save_file
+from torchvision import transforms
+
+from domainbed_daerm import load
+from domainbed_daerm.core.unpickling import read_torch_file
+from domainbed_daerm.storage.home import cache_folder
+
+
+@pytest.fixture
+def pacs(tmp_path, monkeypatch):
+    """Settings for a tiny backbone, with a PACS of grey noise in `tmp_path`."""
+    image_tree(tmp_path / "PACS", "abcd", side=40)
+    monkeypatch.setenv("DAERM_WORKERS", "0")
+    save_file(timm.create_model("test_resnet").state_dict(), weights := tmp_path / "w.safetensors")
+    return {"backbone": "test_resnet", "backbone_weights": str(weights), "batch_size": 2, "freeze_bn": True}
+
+
+def test_the_loaders_give_domainbeds_images_labels_and_weights(domainbed, pacs, tmp_path):
+    from domainbed.lib import fast_data_loader, misc
+
+    dataset = domainbed.datasets.PACS(str(tmp_path), [0], {"data_augmentation": True, "fast": True})
+    test, training = (misc.split_dataset(dataset[env], 3)[1] for env in (0, 1))
+    x, y = (torch.cat(column).cpu() for column in zip(*fast_data_loader.FastDataLoader(test, 4, 8)))
+    theirs = torch.stack([image for image, _ in test])
+    nearest = torch.cdist(x.flatten(1), theirs.flatten(1)).argmin(1)
+    torch.testing.assert_close(x, theirs[nearest])
+    assert sorted(nearest.tolist()) == list(range(7)) and y.tolist() == [test[i][1] for i in nearest]
+
+    only = torch.eye(7)[2].double()
+    x, y = next(iter(loader := fast_data_loader.InfiniteDataLoader(training, only, 3, 8)))
+    assert y.tolist() == [training[2][1]] * 3 and not torch.equal(x[0], x[1]) and loader._daerm_batches
+
+
+def test_a_transform_that_we_do_not_know_keeps_its_loader(domainbed, stock_train, pacs, tmp_path, monkeypatch):
+    class Upended(domainbed.datasets.PACS):
+        def __init__(self, *args):
+            super().__init__(*args)
+            for folder in self.datasets:
+                folder.transform.transforms.insert(0, transforms.RandomVerticalFlip())
+
+    monkeypatch.setattr(domainbed.datasets, "Upended", Upended, raising=False)
+    monkeypatch.setattr("domainbed_daerm.plugin.bridge.Batches", None)
+    with pytest.warns(UserWarning, match="keeps its own loader"):
+        stock_train("Upended", "ERM", pacs | {"fast": True}, data_dir=tmp_path, steps=1)
+
+
+@pytest.mark.parametrize("name", ["ERM", "DACORAL"])
+def test_a_stock_job_is_recorded_repeatable_and_saves_the_usual_model(stock_train, pacs, tmp_path, name):
+    hparams = pacs | {"proto_steps": 1, "proto_batch_size": 2, "eval_train_points": 2}
+    plain, *runs = (stock_train("PACS", name, hparams | {"fast": on}, data_dir=tmp_path, steps=1) for on in (0, 1, 1))
+    assert records_of(runs[0]) == records_of(runs[1]) and records_of(runs[0])[0]["hparams"]["fast"]
+    assert len(list(cache_folder().glob("*.images"))) == 1
+    usual, saved = (read_torch_file(run / "model.pkl")["model_dict"] for run in (plain, runs[0]))
+    forms = ({k: (v.shape, v.stride(), v.dtype) for k, v in s.items() if k != "_extra_state"} for s in (usual, saved))
+    assert next(forms) == next(forms)
+    assert "forward" not in vars(load(runs[0]).adapt(tmp_path / "PACS/b").featurizer.network)
+
+
+def test_daerm_train_without_augmentation_ends_where_it_would_without_fast(daerm, pacs, tmp_path):
+    hparams = pacs | {"data_augmentation": False, "image_size": 72, "optimizer": "sgd", "lr": 0.01, "bf16": False}
+    for on in (False, True):
+        options = ["--algorithm", "CORAL", "--steps", 4, "--hparams", hparams | {"fast": on}]
+        daerm("train", tmp_path / "PACS", *options, "--output_dir", tmp_path / str(on))
+    losses = [[record["loss"] for record in records_of(tmp_path / str(on))] for on in (False, True)]
+    np.testing.assert_allclose(*losses, rtol=1e-4)
+    weights = (load(tmp_path / str(on)).trained.network.state_dict() for on in (False, True))
+    assert_same_tensors(*weights, rtol=1e-3, atol=1e-5)
+    (tmp_path / "PACS/a/dark/0.png").write_bytes(b"broken")
+    assert "0.png" in daerm("train", tmp_path / "PACS", *options, "--output_dir", tmp_path / "broken", code=2)
