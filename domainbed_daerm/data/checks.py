@@ -42,8 +42,13 @@ def findings(dataset: Dataset) -> Iterator[Finding]:
     if dim := {domain.name: message for domain in some if (message := dim_range(list(domain.inputs.rows)))}:
         yield True, f"In {few(dim)}: {next(iter(dim.values()))}"
     if not dataset.has_repeats:
-        for many, sentence in sorted(shared_inputs(dataset), key=lambda pair: not pair[0])[:_MOST_PAIRS]:
-            yield (many, f"{sentence} Those can be both trained on and scored. Remove the copies.")
+        shared = sorted(shared_inputs(dataset), key=lambda found: not found[0])
+        # One person of forty recorded twice hardly moves a mean. Whether it matters depends on what is held out.
+        pairs = [(a, b) for many, _, a, b in shared if many]
+        are_rare = all(a != b for a, b in pairs) and len(pairs) <= len(dataset.domains) / 20
+        dataset.copies[:] = pairs if are_rare else []
+        for many, sentence, _, _ in shared[:_MOST_PAIRS]:
+            yield many and not are_rare, f"{sentence} Those can be both trained on and scored. Remove the copies."
 
 
 def act_on(found: list[Finding], reading: Reading) -> None:
@@ -68,6 +73,10 @@ def held_out_findings(dataset: Dataset, splits: Splits) -> Iterator[Finding]:
         raise DaermError(f"There is only the class {dataset.classes[0]!r}, so there is nothing to learn.")
     if known.sum() < 2:
         yield True, f"The training domains have only the class {dataset.classes[known.argmax()]!r}. Hold out others."
+    for held_out in (splits.validation, splits.test):
+        leaked = {a for pair in dataset.copies for a, b in (pair, pair[::-1]) if a in held_out and b in splits.train}
+        if len(leaked) > MANY * len(held_out):
+            yield True, f"A copy of the held-out {few({dataset.names[env] for env in leaked})} is trained on. Remove it."
     are_files = isinstance(trained[0].inputs, ImageFiles)
     used = set().union(*(domain.inputs.rows for domain in trained)) if are_files and dataset.is_split else set()
     if used and (count := sum(len(used.intersection(splits.outs[env].inputs.rows)) for env in splits.train)):

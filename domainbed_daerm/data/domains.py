@@ -37,6 +37,7 @@ class Dataset:
     checkpoint_freq: int = 300
     reading: Reading = field(default_factory=Reading)  # with the layout that was worked out
     skipped: list[str] = field(default_factory=list)  # unreadable files
+    copies: list[tuple[int, int]] = field(default_factory=list)  # domains that the checks found alike, and let pass
     has_repeats: bool = False  # whether equal arrays are one image that a manifest listed several times
 
     @property

@@ -20,8 +20,8 @@ MANY = 0.2  # of a domain's inputs
 _MOST_FILES, _MOST_ROWS, _SAMPLE, _MOST_OWNERS = 50_000, 500_000, 5000, 20
 
 
-def shared_inputs(dataset: Dataset) -> Iterator[tuple[bool, str]]:
-    """For pairs of domains that share labelled inputs: whether those are many, and a sentence on it."""
+def shared_inputs(dataset: Dataset) -> Iterator[tuple[bool, str, int, int]]:
+    """For pairs of domains that share labelled inputs: whether those are many, a sentence on it, and the pair."""
     total, are_files = sum(map(len, dataset.domains)), isinstance(dataset.domains[0].inputs, ImageFiles)
     stride = total // _SAMPLE if total > (_MOST_FILES if are_files else _MOST_ROWS) else 1
     stride, what = (stride, "images") if are_files else (min(stride, 101), "inputs")
@@ -35,7 +35,7 @@ def shared_inputs(dataset: Dataset) -> Iterator[tuple[bool, str]]:
             count, repeats = len(set(train) & set(rest)), 1 - len(set(train)) / max(len(train), 1)
             many = count > 2 and count / len(set(rest)) > MANY + 2 * repeats
             if count and (many or are_files or repeats < 0.01):
-                yield many, f"In {domain.name!r}, the train split and the others share {count * stride} {what}."
+                yield many, f"In {domain.name!r}, the train split and the others share {count * stride} {what}.", env, env
         for mark in set(marks.values()):
             owners[mark].append(env)
         sizes.append(len(set(marks.values())))
@@ -47,7 +47,7 @@ def shared_inputs(dataset: Dataset) -> Iterator[tuple[bool, str]]:
         if many or are_files or chance[larger] < 0.01:
             amount = f"about {count * stride}" if stride > 1 else f"{count} of {len(dataset.domains[smaller])}"
             names = dataset.names
-            yield many, f"The domains {names[a]!r} and {names[b]!r} share {amount} {what}."
+            yield many, f"The domains {names[a]!r} and {names[b]!r} share {amount} {what}.", a, b
 
 
 def _file_marks(domain: Domain, stride: int, seen: set[str]) -> dict[int, bytes]:
@@ -68,7 +68,7 @@ def _file_marks(domain: Domain, stride: int, seen: set[str]) -> dict[int, bytes]
 
 
 def _array_marks(domain: Domain, stride: int) -> dict[int, bytes]:
-    marks = {}
+    marks: dict[int, bytes] = {}
     for rows in in_batches(np.arange(len(domain)), 1024):
         x = domain.inputs.load(rows).flatten(1).numpy()
         # A sample goes by the content, so that it takes a copy along with its original.

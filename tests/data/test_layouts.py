@@ -252,3 +252,12 @@ def test_a_list_called_all_is_left_out_only_beside_its_own_splits(tmp_path):
     for name in ("east_train", "east_test", "east_all", "west_all"):
         (tree(tmp_path) / f"{name}.txt").write_text(f"{name[:4]}/dog/{len(name) % 5}.png 0\n")
     assert read(tmp_path / "*.txt") == [("east", "0", 0, 0), ("east", "0", 4, 2), ("west", "0", 3, 0)]
+
+
+def test_one_copy_among_many_domains_stops_only_a_run_that_it_would_mislead(daerm, tmp_path):
+    x = np.random.default_rng(0).normal(size=(20, 10, 3))
+    x[19] = x[0]
+    np.savez(tmp_path / "a.npz", x=x.reshape(200, 3), y=np.arange(200) % 2, domain=np.arange(200) // 10)
+    train = ["train", tmp_path / "a.npz", *QUICK, "--output_dir", tmp_path / "run", "--overwrite", "--test_envs"]
+    assert "share 10 of 10" in daerm(*train, "1") and "share 10 of 10" in daerm(*train, "0-5")
+    assert "A copy of the held-out '19' is trained on" in daerm(*train, "19", code=2)
