@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 __all__ = ["DACORAL", "DAERM", "DAMMD", "DAERMPlus", "DaermError", "Setting", "load", "register", "register_algorithm"]
-__all__ += ["coral_penalty", "mmd_penalty"]
+__all__ += ["DAMatch", "coral_penalty", "mmd_penalty"]
 
 if TYPE_CHECKING:
     from .core.errors import DaermError
-    from .method.algorithms import DACORAL, DAERM, DAMMD, DAERMPlus, register_algorithm
+    from .method.algorithms import DACORAL, DAERM, DAMMD, DAERMPlus, DAMatch, register_algorithm
     from .method.penalties import coral_penalty, mmd_penalty
     from .model import load
     from .plugin.registration import register

@@ -76,7 +76,10 @@ def held_out_findings(dataset: Dataset, splits: Splits) -> Iterator[Finding]:
     for held_out in (splits.validation, splits.test):
         leaked = {a for pair in dataset.copies for a, b in (pair, pair[::-1]) if a in held_out and b in splits.train}
         if len(leaked) > MANY * len(held_out):
-            yield True, f"A copy of the held-out {few({dataset.names[env] for env in leaked})} is trained on. Remove it."
+            yield (
+                True,
+                f"A copy of the held-out {few({dataset.names[env] for env in leaked})} is trained on. Remove it.",
+            )
     are_files = isinstance(trained[0].inputs, ImageFiles)
     used = set().union(*(domain.inputs.rows for domain in trained)) if are_files and dataset.is_split else set()
     if used and (count := sum(len(used.intersection(splits.outs[env].inputs.rows)) for env in splits.train)):

@@ -48,6 +48,14 @@ class Feed:
             raise DaermError("A domain has no inputs to build its prototype from. Raise --holdout_fraction.")
         return _FedSupport(self, source, np.arange(len(self.sources[source]))[:limit], position)
 
+    def some(self, total: int) -> Iterator[Tensor]:
+        """About `total` inputs, evenly from all sources, and not augmented."""
+        each = -(-total // len(self.sources))
+        firsts = [np.arange(len(source))[:each] for source in self.sources]
+        return (
+            batch["x"] for batch in self.scan([(s, part) for s, own in enumerate(firsts) for part in in_batches(own)])
+        )
+
     def digests(self) -> list[str]:
         return self.ranks.on_first(lambda: [source.digest() for source in self.sources])
 
@@ -99,6 +107,9 @@ class _FedSupport(Support):
 
     def __iter__(self) -> Iterator[Tensor]:
         return self._read(self.indices)
+
+    def sample(self, limit: int) -> Support:
+        return self  # it is one already
 
     def through(self, network: Frozen) -> Iterable[Tensor]:
         if network not in self._outputs:  # every evaluation asks again

@@ -35,7 +35,12 @@ def shared_inputs(dataset: Dataset) -> Iterator[tuple[bool, str, int, int]]:
             count, repeats = len(set(train) & set(rest)), 1 - len(set(train)) / max(len(train), 1)
             many = count > 2 and count / len(set(rest)) > MANY + 2 * repeats
             if count and (many or are_files or repeats < 0.01):
-                yield many, f"In {domain.name!r}, the train split and the others share {count * stride} {what}.", env, env
+                yield (
+                    many,
+                    f"In {domain.name!r}, the train split and the others share {count * stride} {what}.",
+                    env,
+                    env,
+                )
         for mark in set(marks.values()):
             owners[mark].append(env)
         sizes.append(len(set(marks.values())))

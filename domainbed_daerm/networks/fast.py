@@ -29,11 +29,12 @@ def accelerate(backbone: nn.Module, bf16: bool | None) -> nn.Module:
     return backbone
 
 
-def release_recordings(module: nn.Module) -> None:
+def release_recordings(module: nn.Module, for_good: bool = False) -> None:
     """Give back the GPU memory of a network that is done, or that leaves the GPU."""
     for layer in module.modules():
         if isinstance(forward := vars(layer).get("forward"), FastForward):
             forward.recordings.clear()
+            forward.may_record &= not for_good
 
 
 class FastForward:

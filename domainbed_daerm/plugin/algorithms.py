@@ -60,6 +60,9 @@ class Bridged(ERM):
         if self._environments is None:
             self.check_count(minibatches)
             self._environments = bridge.training_environments(minibatches)
+            if self._environments and self.calibration is not None:
+                sources = [inputs_of(env.in_split, env) for env in self._environments]
+                self.training_inputs = Feed(sources, device_of(self.network), self._environments[0].workers)
             if self._environments and not self.status.pretrained:
                 self._prepare_on(self._environments)
                 return {**super().update(minibatches, unlabeled), **self.status.pretraining}
@@ -84,7 +87,11 @@ class Bridged(ERM):
 
     def set_extra_state(self, state: Tensor) -> None:
         super().set_extra_state(state)
-        self._environments, self._supports = None, {}  # they belonged to the weights just replaced
+        self._environments, self._supports, self.training_inputs = (
+            None,
+            {},
+            None,
+        )  # they belonged to the weights just replaced
 
     def _support_of(self, environment: Environment) -> Support:
         known: list[Any] = self._environments or self.status.digests

@@ -80,7 +80,7 @@ def _from_domainbed(saved: dict[str, Any], path: Path) -> StoredModel:
         if not status.pretrained:
             raise DaermError(f"{path} was saved before pretraining ended. Train it for more steps.")
     else:  # one of DomainBed's own classes
-        status = Status(seed=0)
+        status, hparams["calibrate"] = Status(seed=0), "none"  # which ignores that, as the other algorithms' setting
         tensors = {f"network.{key}": v for key, v in state.items() if key.startswith(("featurizer.", "classifier."))}
     classes, domains = ([str(n) for n in range(saved[f"model_num_{what}"])] for what in ("classes", "domains"))
     preprocessing = status.preprocessing or _usual_preprocessing(shape, saved["args"]["dataset"], hparams)

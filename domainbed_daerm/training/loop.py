@@ -58,6 +58,7 @@ class Run(Keeper):
         algorithm.ranks, algorithm.total_steps = ranks, prepared.steps
         self.algorithm, self.hparams = algorithm.to(device), algorithm.all_hparams()
         self.feed = Feed([domain.inputs for domain in self.domains], device, prepared.workers, ranks)
+        self.algorithm.training_inputs = self.feed
         self.labelled = dataclasses.replace(self.feed, labels=[domain.labels for domain in self.domains])
         self.input_size = typical_size(self.feed.sources)
         self.records: list[dict[str, Any]] = []

@@ -166,7 +166,9 @@ def test_a_step_too_narrow_to_stand_for_all_domains_centres_on_a_running_mean():
 
 
 def trained(name, domains, classes, steps, **hparams):
-    algorithm = prepared(ALGORITHMS[name](domains[0][0].shape[1:], classes, len(domains), hparams), [x for x, _ in domains])
+    algorithm = prepared(
+        ALGORITHMS[name](domains[0][0].shape[1:], classes, len(domains), hparams), [x for x, _ in domains]
+    )
     for _ in range(steps):
         algorithm.update([(x[rows], y[rows]) for x, y in domains for rows in [torch.randint(len(x), (32,))]])
     return algorithm.eval()

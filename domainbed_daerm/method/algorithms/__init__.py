@@ -3,7 +3,8 @@
 from .coral import DACORAL
 from .daerm import DAERM
 from .daerm_plus import DAERMPlus
+from .damatch import DAMatch
 from .mmd import DAMMD
 from .registry import register_algorithm
 
-__all__ = ["DACORAL", "DAERM", "DAMMD", "DAERMPlus", "register_algorithm"]
+__all__ = ["DACORAL", "DAERM", "DAMMD", "DAERMPlus", "DAMatch", "register_algorithm"]

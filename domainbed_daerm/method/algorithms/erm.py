@@ -18,10 +18,13 @@ from ...networks.stepper import Stepper
 from ...storage.keeper import Keeper
 from ...storage.status import Status
 from ..averaging import update_average
+from ..calibration import Calibration
 from ..predictor import Predictor
 from ..steps import Outputs, draw_step
 from .base import Algorithm, Minibatches
 from .registry import register_algorithm
+
+_REFERENCE_INPUTS = 256
 
 
 @register_algorithm
@@ -35,6 +38,11 @@ class ERM(Algorithm):
         super().__init__(input_shape, num_classes, num_domains, hparams)
         self.network = self.make_network()
         self.average = copy.deepcopy(self.network).requires_grad_(False) if self.settings.weight_average else None
+        is_calibrated = self.settings.calibrate != "none"
+        self.calibration = Calibration(self.network, num_classes, self.settings) if is_calibrated else None
+        self.training_inputs: Feed | None = None  # set by a driver; calibration compares a new domain with them
+        self._latest: Tensor | None = None  # the last update's inputs, which stand in for those without a driver
+        self._measured_at = -1
         self.status = Status(seed=int(torch.randint(2**31, ())))
         self.scoring: Predictor | None = None  # set by a driver that scores a domain through `predict`
 
@@ -54,7 +62,19 @@ class ERM(Algorithm):
 
     def adapt(self, unlabelled: Support) -> Predictor:
         """The one way to predictions, for the domain that `unlabelled` comes from."""
-        return Predictor(self.network if self.average is None else self.average, self.settings)
+        if self.calibration is None:
+            return self.condition(unlabelled)
+        self._measure()
+        some = unlabelled.sample(self.settings.proto_points)
+        return self.calibration(self.condition(some), some)
+
+    def condition(self, unlabelled: Support) -> Predictor:
+        """The predictor before any calibration."""
+        return Predictor(self.predicting, self.settings)
+
+    @property
+    def predicting(self) -> Classifier:
+        return self.network if self.average is None else self.average
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
         """One main step. The values to log stay on the device."""
@@ -70,6 +90,7 @@ class ERM(Algorithm):
         batch = Batch.of(plan, self.ranks, upload(plan.lay_out(self.ranks)[1], x.device) | {"x": x, "labels": labels})
         (logged,) = read_back([self._backward(batch)], self.status.steps, "lr")  # so a NaN never reaches the weights
         self._descend()
+        self._latest = x
         return logged
 
     def predict(self, x: Tensor) -> Tensor:
@@ -84,6 +105,8 @@ class ERM(Algorithm):
     def _backward(self, batch: Batch) -> dict[str, Tensor]:
         features, logits = self.stepper.forward(batch.x, self.prototypes_for(batch), batch.groups, batch.ranks)
         outputs = Outputs(batch, features, batch.whole(logits))
+        if self.calibration is not None:
+            self.calibration.observe(outputs.logits, self.status.steps)
         loss, extras = outputs.cross_entropy(), self.extra_losses(outputs)
         self.stepper.backward(sum((weight * value for weight, value in extras.values()), loss))
         return {"loss": loss.detach()} | {name: value.detach() for name, (_, value) in extras.items()}
@@ -93,3 +116,14 @@ class ERM(Algorithm):
         if self.average is not None:
             update_average(self.average, self.network, self.status.steps, self.settings.average_power)
         self.status.steps += 1
+
+    def _measure(self) -> None:
+        """Bring the calibration's reference up to the weights of this step."""
+        feed, latest = self.training_inputs, self._latest
+        if self.calibration is not None and self._measured_at != self.status.steps and (feed or latest is not None):
+            self.calibration.measure(self.predicting, lambda: feed.some(_REFERENCE_INPUTS) if feed else [latest])  # type: ignore
+            self._measured_at = self.status.steps
+
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        self._measure()  # a stored model has no training inputs
+        super()._save_to_state_dict(*arguments)

@@ -25,7 +25,7 @@ listeners: list[Callable[["type[ERM]"], None]] = []  # are told of each class th
 def register_algorithm(kind: Kind) -> Kind:
     """A class decorator. The class becomes known by its name to DomainBed, `daerm train`, `load` and the report."""
     if not isinstance(kind, type) or not hasattr(kind, "stated_defaults"):
-        raise DaermError(f"{kind!r} cannot be registered. Derive it from DAERM, DAMMD, DACORAL or DAERMPlus.")
+        raise DaermError(f"{kind!r} cannot be registered. Derive it from DAERM, DAMMD, DACORAL, DAERMPlus or DAMatch.")
     known = _registered.get(kind.name, kind)
     if known.__module__ != kind.__module__:  # the same module may be reloaded
         raise DaermError(f"{known.__module__} already has an algorithm {kind.name}. Give yours another name.")

@@ -1,0 +1,36 @@
+"""The algorithm that we recommend. docs/method.md gives the reason for each part."""
+
+import dataclasses
+
+import torch
+
+from ...data.support import Support
+from ..predictor import Predictor
+from .daerm import DAERM
+from .registry import register_algorithm
+
+_REACH = 1.5  # times the length of the training prototypes
+
+
+@register_algorithm
+class DAMatch(DAERM):
+    """Averaged weights and a prototype that scales the bottleneck, calibrated to each domain's moments and classes."""
+
+    defaults = {
+        "calibrate": "both",
+        **{"weight_average": True, "average_power": 1},
+        **{"proto_steps": 0, "proto_dim": 128, "proto_points": 500, "proto_redraw": 8},
+        **{"proto_gain": True, "proto_scale": 2.5, "centred_scale": 3.0, "feature_dim": None},
+    }
+    # With no pretrained features to project, Φ is trained, and the inputs' own sketch counts for more.
+    small_defaults = {"proto_steps": 300, "proto_dim": None, "proto_sketch": 1.5, "virtual_domains": 0.75}
+
+    def condition(self, unlabelled: Support) -> Predictor:
+        """Past the training prototypes' reach, a prototype fades towards their centre as it moves away."""
+        predictor, encoder = super().condition(unlabelled), getattr(self, "encoder", None)
+        if predictor.standardised is None or encoder is None:
+            return predictor
+        longest = encoder.standardise(encoder.prototypes).norm(dim=1).max()
+        reach = _REACH * longest.clamp(min=(self.settings.spread or 0) * encoder.width**0.5)
+        kept = torch.nan_to_num(reach / predictor.standardised.norm(), nan=1).clamp(max=1).square()
+        return dataclasses.replace(predictor, standardised=kept * predictor.standardised)
