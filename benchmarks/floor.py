@@ -43,7 +43,7 @@ def all_work(args: argparse.Namespace) -> dict[str, Work]:
     work["Rotated Fashion"] = Work(fashion, [[[2 * trial], [2 * trial + 7]] for trial in trials], thin=2)
     work["Long-tailed Fashion"] = Work(longtail, [[list(range(6 * t, 6 * t + 6))] for t in trials], 301, 24)
     work["345 classes"] = Work(str(many_classes(args.output_dir / "many.npz")), [[[3]]] * TRIALS)
-    work["RotatedDigits"] = Work("RotatedDigits", [[[(env + t) % 12] for env in range(12)] for t in trials], thin=6)
+    work["RotatedDigits"] = Work("RotatedDigits", [[[(env + t) % 12] for env in range(12)] for t in trials], thin=12)
     return work
 
 
@@ -75,7 +75,9 @@ def main() -> None:
     for name in (name for ours in args.algorithms for name in (ours, PAIRS[ours])):
         for title, each in work.items():
             for trial in range(TRIALS):
-                for envs in each.held_out[trial][:: 1 if name.endswith("ERM") else each.thin]:
+                for envs in each.held_out[trial][
+                    slice(None) if name.endswith("ERM") else slice(-1 - trial % each.thin, None, -each.thin)
+                ]:
                     jobs.append((title, envs, each.job(args.output_dir / title, name, trial, envs)))
     train_missing([job for _, _, job in jobs])
 

@@ -18,7 +18,7 @@ TRIALS = 3
 
 @dataclass(frozen=True)
 class Work:
-    """`held_out[trial]` lists the test domains of that trial's runs. Costly algorithms get every `thin`th of those."""
+    """`held_out[trial]` lists the test domains of that trial's runs. Costly algorithms get one in `thin`."""
 
     data: str
     held_out: list[list[list[int]]]
@@ -41,12 +41,14 @@ class Work:
 
 
 def given_work(files: list[str]) -> dict[str, Work]:
-    """For each NAME=FILE.npz: every domain in turn, or of many domains a quarter at a time."""
+    """For each NAME=FILE.npz: every domain in turn, or of more than six a quarter at a time."""
     work = {}
     for name, file in (text.split("=") for text in files):
         count = len(open_dataset(file, Settings()).domains)
-        if count <= 10:
-            work[name] = Work(file, [[[env] for env in range(count)]] * TRIALS, batch_size=min(64, 256 // (count - 1)))
+        if count <= 6:
+            work[name] = Work(file, [[[env] for env in range(count)]] * TRIALS, thin=count)
+        elif count <= 12:
+            work[name] = Work(file, [[list(range(fold, count, 4)) for fold in range(4)]] * TRIALS, 501, 32, thin=4)
         else:
             work[name] = Work(file, [[list(range(trial, count, 4))] for trial in range(TRIALS)], 1001, 8)
     return work

@@ -12,6 +12,7 @@ _PRIOR_POINTS = 2  # at the centre, in each class's mean and in its count
 _MIX_WEIGHT = 0.75  # without the mix, EM splits a frequent class to fill the absent ones; in full, it entrenches a bias
 
 
+@torch.autocast("cpu", enabled=False)
 def discriminant(features: Tensor, logits: Tensor, training_mix: Tensor) -> tuple[Tensor, Tensor]:
     """The weight and bias of a linear function of the features, which is to be added to the logits."""
     features, logits, training_mix = (tensor.cpu().double() for tensor in (features, logits, training_mix))
