@@ -1,5 +1,6 @@
 """A trained model, and adapting it to a new domain."""
 
+import dataclasses
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,22 +9,29 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from .core.devices import device_of
 from .core.errors import DaermError, warn
+from .core.progress import progress
 from .core.seeding import seeded
 from .data.features import FrozenBackbone
 from .data.files import ImageFiles
 from .data.folders import find_images
-from .data.inputs import BATCH
+from .data.images import open_image, upright_rgb
+from .data.inputs import BATCH, Inputs, in_batches
 from .data.preprocessing import Preprocessing
 from .data.support import Support
 from .method.algorithms.registry import find_algorithm
+from .method.predictor import Predictor
 from .networks.backbones import without_weights
 from .settings.declared import LOOP, names_in
+from .settings.reading import Reading
 from .storage.models import StoredModel, read_model
 
+Picture = str | os.PathLike[str] | Image.Image
+_PICTURES = (str, os.PathLike, Image.Image)
 _NOT_TRAINING = {"bf16": False, "fast": False, "proto_redraw": 0, "weight_average": False}
 
 
@@ -47,7 +55,7 @@ class Model(nn.Module):
         super().__init__()
         self.algorithm, self.classes, self.input_shape = stored.algorithm, stored.classes, stored.input_shape
         self._preprocessing = Preprocessing.from_json(stored.preprocessing)
-        self._input_size = stored.input_size
+        self.domains, self._input_size = stored.domains, stored.input_size
         self._frozen: FrozenBackbone | None = None
         kind = find_algorithm(stored.algorithm)
         kind.refuse_own("predict")
@@ -59,7 +67,7 @@ class Model(nn.Module):
     def adapt(self, unlabelled: Any) -> nn.Module:
         """A plain module from inputs to logits, for the domain that `unlabelled` comes from.
 
-        `unlabelled` is a tensor of preprocessed inputs, a folder, image paths, or a loader of batches or of
+        `unlabelled` is a tensor of preprocessed inputs, a folder, image paths, PIL images, or a loader of batches or of
         (batch, labels). It is read once, a batch at a time. The result's `prototype` has `count` and
         `radius()`; it is None for a baseline, which does not adapt.
         """
@@ -69,41 +77,94 @@ class Model(nn.Module):
                 "This domain's prototype lies far from every training domain's, so the model has to extrapolate. "
                 "Check that the inputs are preprocessed as in training, and check some predictions."
             )
-        adapted: Any = predictor.folded()
-        adapted.prototype = predictor.prototype
-        return adapted.to(memory_format=torch.channels_last).requires_grad_(False).eval()
+        return self._plain(predictor)
 
-    def preprocess(self, paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> Tensor:
-        """An image file, several or a folder of them, as a batch on the model's device, prepared as in training."""
-        if self._preprocessing is None:
-            raise DaermError("This model was trained on arrays, not on image files. Give it arrays like those.")
-        paths = find_images(Path(paths).expanduser()) if isinstance(paths, (str, os.PathLike)) else paths
-        files = ImageFiles([os.fspath(path) for path in paths], self._preprocessing)
-        device = device_of(self.trained.network)
-        x = files.finish(files.load(np.arange(len(files))).to(device))
-        if self._preprocessing.backbone is None:
-            return x
-        self._frozen = self._frozen or FrozenBackbone(self._preprocessing, device)
-        return self._frozen(x).to(device)
+    def unadapted(self) -> nn.Module:
+        return self._plain(self.trained.unadapted())
+
+    def preprocess(self, paths: Picture | Sequence[Picture]) -> Tensor:
+        """Image files, a folder or PIL images, as a batch on the model's device, prepared as in training."""
+        x = self._pixels(paths)
+        return x if self._backbone is None else self._backbone(x).to(x.device)
+
+    def read(self, inputs: Inputs, label: str) -> Iterator[Tensor]:
+        """In batches on the model's device, under a progress bar."""
+        for rows in progress(in_batches(np.arange(len(inputs))), label, leave=False):
+            is_file = isinstance(inputs, ImageFiles)
+            yield (
+                self.preprocess(list(inputs.rows[rows]))
+                if is_file
+                else self.checked(inputs.read(rows)).to(self._device)
+            )
+
+    def check_inputs(self, inputs: Inputs, made_by: Preprocessing | None, reading: Reading) -> None:
+        """Stops if these arrays are plainly not of the kind that it was trained on."""
+        if not isinstance(inputs, ImageFiles):
+            theirs, ours = (p.backbone if p else None for p in (made_by, self._preprocessing))
+            if theirs and ours and theirs != ours:
+                reading.suspect(f"These are features of {theirs}, and the model was trained on those of {ours}.")
+            if problem := self.scale_problem(
+                self.checked(inputs.read(np.arange(len(inputs))[:: len(inputs) // 256 + 1]))
+            ):
+                reading.suspect(problem)
+
+    def for_export(self, adapted: nn.Module, inputs: Inputs) -> tuple[nn.Module, Tensor, dict[str, Any] | None]:
+        """The whole network for inputs like these, an example of what it takes, and how an image becomes that."""
+        images = self._preprocessing
+        if not isinstance(inputs, ImageFiles):
+            return adapted, next(self.read(inputs, "")), images.described() if images and not images.backbone else None
+        example = self._pixels(list(inputs.rows))
+        whole = adapted if self._backbone is None else nn.Sequential(self._backbone.network, adapted).eval()
+        return whole, example, images.described() if images else None
 
     def forward(self, x: Tensor) -> Tensor:
         raise DaermError("A model predicts for one domain. Call `model.adapt(unlabelled)`, and use what it returns.")
 
+    @property
+    def _device(self) -> torch.device:
+        return device_of(self.trained.network)
+
+    @property
+    def _backbone(self) -> FrozenBackbone | None:
+        """That of a model which was trained on features."""
+        if (
+            self._preprocessing
+            and self._preprocessing.backbone
+            and getattr(self._frozen, "device", None) != self._device
+        ):
+            self._frozen = FrozenBackbone(self._preprocessing, self._device)
+        return self._frozen
+
+    def _pixels(self, pictures: Any) -> Tensor:
+        if self._preprocessing is None:
+            raise DaermError("This model was trained on arrays, not on images. Give it arrays like those.")
+        if isinstance(pictures, _PICTURES):
+            pictures = [pictures] if isinstance(pictures, Image.Image) else find_images(Path(pictures).expanduser())
+        images = (upright_rgb(p) if isinstance(p, Image.Image) else open_image(os.fspath(p)) for p in pictures)
+        return self._preprocessing.finish(self._preprocessing.as_bytes(images).to(self._device) / 255)
+
+    def _plain(self, predictor: Predictor) -> nn.Module:
+        plain: Any = predictor.folded()
+        found = predictor.prototype
+        plain.prototype = found and dataclasses.replace(found, mean=found.mean.to(self._device))
+        return plain.to(memory_format=torch.channels_last).requires_grad_(False).eval()
+
     def _batches(self, source: Any) -> Iterator[Tensor]:
         if isinstance(source, (str, os.PathLike)):
             source = find_images(Path(source).expanduser())
-        elif isinstance(source, (Tensor, np.ndarray)):
+        elif isinstance(source, (Tensor, np.ndarray, Image.Image)):
             source = [source]
         elif not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
             raise DaermError(f"Cannot adapt to a {type(source).__name__}. Give a tensor, image paths or a loader.")
         is_first = True
-        for are_paths, items in itertools.groupby(source, lambda item: isinstance(item, (str, os.PathLike))):
+        unlabelled = (item[0] if isinstance(item, (tuple, list)) else item for item in source)
+        for are_paths, items in itertools.groupby(unlabelled, lambda item: isinstance(item, _PICTURES)):
             if are_paths:
                 while paths := list(itertools.islice(items, BATCH)):
                     yield self.preprocess(paths)
             else:
                 for item in items:
-                    x = self.checked(item[0] if isinstance(item, (tuple, list)) else item)
+                    x = self.checked(item)
                     if is_first and (problem := self.scale_problem(x)):
                         warn(problem)
                     is_first = False

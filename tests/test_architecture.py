@@ -37,9 +37,9 @@ def test_imports_flow_one_way():
         names = [name.split(".") for name in imports_of(path)]
         assert layer == "plugin" or all(name[0] != "domainbed" for name in names), path
         if layer not in ("cli", "__init__", "__main__"):
-            assert {name[1] for name in names if name[0] == PACKAGE.name} <= set(LAYERS[: LAYERS.index(layer) + 1]), (
-                path
-            )
+            assert {name[1] for name in names if name[0] == PACKAGE.name} - {"__version__"} <= set(
+                LAYERS[: LAYERS.index(layer) + 1]
+            ), path
 
 
 def test_the_public_surface_is_the_documented_one():

@@ -2,8 +2,9 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
-from ..core.errors import DaermError
+from ..core.errors import DaermError, few, warn
 
 DATA_HELP = "a folder of images, a CSV or TSV manifest, '*.txt' lists, an .npz, or a dataset's name"
 
@@ -42,6 +43,44 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     add("--skip_small_domains", action="store_true", help="leave out domains with too few inputs to split")
     add_skip_unreadable(parser)
     add_allow_suspect(parser)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=path, metavar="RUN", help="a run folder, model.safetensors or model.pkl")
+
+
+def add_unlabelled(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--layout", metavar="LEVELS", help="the folder level that names the sites, like domain (default: one site)")
+    add("--columns", metavar="PAIRS", help="other column names, like path=filename,domain=location")
+    add("--encoding", metavar="NAME", help="of a manifest that is not Unicode, like cp1251")
+    add_skip_unreadable(parser)
+    add_allow_suspect(parser)
+
+
+def open_for(model: Any, source: Path, args: argparse.Namespace, adapts: bool = True) -> Any:
+    """Unlabelled inputs for `model`, as the flags of `add_unlabelled` say."""
+    from ..data.sites import open_unlabelled
+    from ..settings.reading import Reading
+
+    reading = Reading.among(vars(args) | {"layout": None})
+    found = open_unlabelled(
+        source, reading, args.layout, model.trained.settings, model.input_shape, args.skip_unreadable
+    )
+    sites = found.by_site()
+    print(f"Read {len(found.names)} inputs{f' of {len(sites)} sites' * (None not in sites)} from {source}.")
+    model.check_inputs(found.inputs, None, reading)
+    if args.layout and len(sites) > 1 and sites.keys() <= set(model.classes):
+        reading.suspect(
+            f"The sites {few(set(map(str, sites)))} are the model's classes, and adapting to each leaks the labels."
+        )
+    if adapts and source.is_dir() and not args.layout:
+        folders = {folder for name in found.names for folder in Path(name).relative_to(source).parts[:-1]}
+        if len(others := folders - set(model.classes)) > 1:
+            warn(
+                f"{source} holds the folders {few(others)}, and all get one prototype. If they are sites, see --layout."
+            )
+    return found
 
 
 def refuse_run_file(path: Path | None) -> None:

@@ -1,10 +1,11 @@
-"""Train ERM and DAERM on rotated digits, holding out each of 12 angles in turn. Needs no network."""
+"""Train ERM and DAMatch on rotated digits, holding out each of 12 angles in turn. Needs no network."""
 
 import argparse
 import os
 from pathlib import Path
 from typing import Any
 
+from ..settings.job import RECOMMENDED, Job
 from .common import path, positive
 
 _MAPPED = 3  # the held-out domain of the run whose prototypes are drawn
@@ -23,13 +24,12 @@ def run(args: argparse.Namespace) -> None:
     from ..report.records import read_sweep
     from ..report.rendering import render
     from ..report.selection import METHODS, select
-    from ..settings.job import Job
     from ..training.pool import train_all
 
     folder, method = args.output_dir, METHODS["training-domain"]
     jobs = [
         Job(digits.NAME, str(folder / f"{name}-{angle}"), name, test_envs=[f"index:{env}"], steps=args.steps, seed=env)
-        for name in ("DAERM", "ERM")
+        for name in (RECOMMENDED, "ERM")
         for env, angle in enumerate(digits.ANGLES)
     ]
     left = [job for job in jobs if not Path(job.output_dir, "done").exists()]
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     os.environ["DAERM_CACHE"] = "0"  # leave nothing outside the folder
     train_all(left)
 
-    records = read_sweep(folder).records
+    records = read_sweep(*(Path(job.output_dir) for job in jobs)).records
     selected = select(records, method)
     accuracy = tables.accuracy_table(records, selected, digits.NAME, method.title)
     # One trial has no standard error to show.
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
     print("\n" + render(shown, "text"))
     saved = plots.plot_sweep(records, selected, folder)
     saved.append(_map(Path(jobs[_MAPPED].output_dir), folder / "prototypes.png"))
-    print("Saved " + ", ".join(map(str, saved)))
+    print("Saved " + ", ".join(str(path) for path in saved if path.suffix == ".png"))
 
 
 def _map(run: Path, output: Path) -> Path:

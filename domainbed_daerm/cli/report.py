@@ -1,4 +1,4 @@
-"""Tables, gains and plots for a sweep's folder, with the reason for every empty cell."""
+"""Tables, gains and plots for sweeps' folders, with the reason for every empty cell."""
 
 import argparse
 
@@ -8,11 +8,12 @@ _SELECTIONS = ("training-domain", "leave-one-out", "oracle")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=path, metavar="DIR", help="a sweep's folder, or one run's")
+    parser.add_argument("folders", type=path, nargs="+", metavar="DIR", help="sweeps' folders, or single runs'")
     parser.add_argument("--format", choices=("text", "markdown", "latex", "csv"), default="text")
     parser.add_argument("--selection", choices=_SELECTIONS, help="only this method of model selection (default: all)")
     parser.add_argument("--output", type=path, metavar="FILE", help="default: standard output")
     parser.add_argument("--plots", type=path, metavar="DIR", help="also save plots here, by the first method shown")
+    parser.add_argument("--configs", type=path, metavar="DIR", help="also save its winners, for `daerm train --config`")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -25,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
     from ..report.tables import build
     from ..storage.atomic import write_text
 
-    sweep, methods = read_sweep(args.folder), [args.selection] if args.selection else list(_SELECTIONS)
+    sweep, methods = read_sweep(*args.folders), [args.selection] if args.selection else list(_SELECTIONS)
     text = render(build(sweep, methods), args.format)
     if args.output:
         write_text(args.output, text)
@@ -33,8 +34,13 @@ def run(args: argparse.Namespace) -> None:
         print(text, end="", flush=True)
     for warning in sweep.warnings + (sweep.doubts if args.output else []):
         note(f"Warning: {warning}")
+    selected = select(sweep.records, METHODS[methods[0]]) if args.plots or args.configs else None
+    if args.configs:
+        from ..report.configs import write_configs
+
+        note(f"Saved {len(write_configs(sweep.records, selected, args.configs))} configs in {args.configs}.")
     if args.plots:
         from ..report.plots import plot_sweep
 
-        saved = plot_sweep(sweep.records, select(sweep.records, METHODS[methods[0]]), args.plots)
+        saved = plot_sweep(sweep.records, selected, args.plots)
         note(f"Saved {', '.join(map(str, saved)) or 'no plots: they need runs with one test domain'}.")

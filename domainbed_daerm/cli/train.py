@@ -3,6 +3,7 @@
 import argparse
 
 from ..core.errors import DaermError
+from ..settings.job import RECOMMENDED, Job
 from .common import DATA_HELP, add_device, add_reading, path
 
 
@@ -11,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", metavar="DATA", nargs="?", help=DATA_HELP)
     add("--output_dir", metavar="DIR")
-    add("--algorithm", help="a registered algorithm, such as DAERMPlus or ERM (default: DAERM)")
+    add("--algorithm", help=f"a registered algorithm, such as ERM; we recommend {RECOMMENDED} (default: DAERM)")
     domains = {"nargs": "+", "action": "extend", "metavar": "NAME_OR_INDEX"}
     add("--test_envs", **domains, help="domains to hold out; a range like 47-61 works too (default: none)")  # type: ignore[arg-type]
     add("--val_envs", **domains, help="held-out domains that select the model (default: training-domain validation)")  # type: ignore[arg-type]
@@ -36,7 +37,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..data.text import parse_json_object, read_config
-    from ..settings.job import Job
 
     flags = {name: value for name, value in vars(args).items() if name not in ("command", "config")}
     config = read_config(args.config) if "config" in args else {}
@@ -54,3 +54,5 @@ def run(args: argparse.Namespace) -> None:
         test = f", test accuracy {best['test_acc']:.1%}" if "test_acc" in best else ""
         print(f"Selected step {best['step']}: validation accuracy {best['val_acc']:.1%}{test}.")
         print(f"Saved in {job.output_dir}.")
+        if "algorithm" not in config | flags:
+            print(f"This was DAERM, the paper's method. For accuracy we recommend --algorithm {RECOMMENDED}.")

@@ -26,8 +26,7 @@ _NAMES = {
 _ROLES = {"path": "x", "label": "y", "labels": "y"}  # what --columns calls them
 
 
-def read_arrays(path: Path, settings: Settings, reading: Reading) -> Dataset:
-    arrays = _load(path)
+def _renamed(arrays: dict[str, np.ndarray], path: Path, reading: Reading) -> dict[str, np.ndarray]:
     for role, name in reading.named_columns().items():
         if name and name.lower() not in arrays:
             raise DaermError(f"{path} has no array `{name}`, only {', '.join(arrays)}. Check --columns.")
@@ -35,6 +34,11 @@ def read_arrays(path: Path, settings: Settings, reading: Reading) -> Dataset:
             arrays[_ROLES.get(role, role)] = arrays[name.lower()]
         else:
             arrays.pop(role, None)
+    return arrays
+
+
+def read_arrays(path: Path, settings: Settings, reading: Reading) -> Dataset:
+    arrays = _renamed(_load(path), path, reading)
     inputs = _inputs(_channels_first(_pick(arrays, "x", path), path, reading), path, settings)
     shape, y, domain = tuple(inputs.tensor.shape[1:]), _pick(arrays, "y", path), _pick(arrays, "domain", path)
     if "split" in arrays and isinstance(reading, FirstReading):
@@ -61,12 +65,21 @@ def read_arrays(path: Path, settings: Settings, reading: Reading) -> Dataset:
     return dataclasses.replace(dataset, steps=1001, checkpoint_freq=100) if len(shape) == 1 else dataset
 
 
-def read_unlabelled(path: Path, settings: Settings, shape: tuple[int, ...]) -> tuple[TensorInputs, int]:
-    """The inputs, turned to `shape` if they can be, and how many domains the file names."""
-    arrays = _load(path)
-    x, domains = _pick(arrays, "x", path), [len(np.unique(arrays[name])) for name in _NAMES["domain"] if name in arrays]
-    x = x if x.shape[1:] == shape else _channels_first(x, path, Reading())
-    return _inputs(x, path, settings), max(domains, default=1)
+def read_unlabelled(
+    path: Path, settings: Settings, shape: tuple[int, ...], reading: Reading
+) -> tuple[TensorInputs, list[str] | None]:
+    """The inputs, turned to `shape` if they can be, and each one's domain if the file says."""
+    arrays = _renamed(_load(path), path, reading)
+    x = _pick(arrays, "x", path)
+    inputs = _inputs(x if x.shape[1:] == shape else _channels_first(x, path, Reading()), path, settings)
+    if not arrays.keys() & _NAMES["domain"]:
+        return inputs, None
+    names, numbers = _numbered(_pick(arrays, "domain", path), "domain", path, reading)
+    if len(numbers) != len(inputs):
+        raise DaermError(f"{path}: `x` has {len(inputs)} rows but `domain` has {len(numbers)}. Give one per row.")
+    if "daerm" in arrays:
+        names = [json.loads(str(arrays["daerm"]))["domains"][int(name)] for name in names]
+    return inputs, [names[number] for number in numbers]
 
 
 def write_arrays(path: Path, x: np.ndarray, like: Dataset, preprocessing: Preprocessing | None) -> None:

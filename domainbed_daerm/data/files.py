@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..core.seeding import seed_cpu, seeded
@@ -32,8 +31,7 @@ class ImageFiles(Inputs):
         if seeds is not None and self.augment:
             images = map(self._augmented, images, seeds.tolist())
         with seeded(0):
-            pixels = [np.atleast_3d(np.asarray(self.preprocessing.resized(image))) for image in images]
-        return torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2).contiguous()
+            return self.preprocessing.as_bytes(images)
 
     def digest(self, by_name: bool = False) -> str:
         unusual = self.preprocessing.normalised != is_large_colour(self.preprocessing.image)

@@ -46,7 +46,7 @@ def open_image(path: str) -> Image.Image:
         with _refuse_truncated, Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            return _as_rgb(ImageOps.exif_transpose(image) or image)
+            return upright_rgb(image)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise DaermError(f"{path}: larger than the limit of {MAX_PIXELS // 10**6} megapixels; shrink it") from error
     except Exception as error:  # decoders raise many types
@@ -56,7 +56,8 @@ def open_image(path: str) -> Image.Image:
         raise DaermError(f"{path}: {reason}") from error
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def upright_rgb(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image) or image
     if image.mode == "F" or image.mode.startswith("I"):
         # Pillow would clip these at 255, which turns most of a 16-bit image white.
         values = np.asarray(image, dtype=np.float64)

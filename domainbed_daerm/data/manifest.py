@@ -36,6 +36,23 @@ def read_manifest(text: str, file: Path, reading: Reading) -> Listing:
         raise DaermError(f"{file} is not valid CSV ({error}). Check its quotation marks.") from error
 
 
+def read_paths(text: str, file: Path, reading: Reading) -> tuple[list[str], list[str] | None]:
+    """The images of a manifest that need have no labels, and their domains if it has that column."""
+    lines = io.StringIO(text, newline="")
+    try:
+        delimiter, header, at, skipped = _find_header(lines, file, reading.named_columns(), ("path",))
+        rows = [(line, row + [""] * len(header)) for line, row in _rows(lines, delimiter, skipped)]
+    except csv.Error as error:
+        raise DaermError(f"{file} is not valid CSV ({error}). Check its quotation marks.") from error
+    rows = [(line, row) for line, row in rows if list(map(_key, row[: len(header)])) != header]
+    columns = {role: [from_cell(row[at[role]].strip()) for _, row in rows] for role in at.keys() & {"path", "domain"}}
+    for role, cells in columns.items():
+        if "" in cells:
+            raise DaermError(f"{file}, line {rows[cells.index('')][0]} has no {role}. Fill in or delete it.")
+    domains = [tidy(cell) for cell in columns["domain"]] if "domain" in columns else None
+    return list(map(Locator(file.parent), columns["path"])), domains
+
+
 def write_manifest(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     def text(cell: object) -> str:  # a file's name need not be UTF-8, but the CSV must
         return as_cell(os.fsencode(str(cell)).decode("utf-8", "backslashreplace"))
@@ -94,10 +111,12 @@ def _key(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell.lower())
 
 
-def _find_header(lines: io.StringIO, file: Path, named: dict[str, str]) -> tuple[str, list[str], dict[str, int], int]:
+def _find_header(
+    lines: io.StringIO, file: Path, named: dict[str, str], roles: Sequence[str] = _NEEDED
+) -> tuple[str, list[str], dict[str, int], int]:
     """Reads up to and including the header. Titles and blank rows may come before it."""
     wanted = {role: tuple(filter(None, [_key(named[role])])) if role in named else v for role, v in _COLUMNS.items()}
-    needed, closest = {*_NEEDED, *(role for role, name in named.items() if name)}, (0, 0, [""], set[str]())
+    needed, closest = {*roles, *(role for role, name in named.items() if name)}, (0, 0, [""], set[str]())
     for number, line in enumerate(itertools.islice(lines, _HEADER_WITHIN), start=1):
         for delimiter in ",\t;|":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])

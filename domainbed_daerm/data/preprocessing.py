@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -41,6 +43,19 @@ class Preprocessing:
     def resized(self, image: Image.Image) -> Image.Image:
         channels, height, width = self.image
         return image.convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
+
+    def as_bytes(self, images: Iterable[Image.Image]) -> Tensor:
+        pixels = [np.atleast_3d(np.asarray(self.resized(image))) for image in images]
+        return torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2).contiguous()
+
+    def described(self) -> dict[str, Any]:
+        """For a reader who does not have this package."""
+        channels, height, width = self.image
+        steps = [f"turn upright by EXIF, lay any alpha on white, convert to {'grey' if channels == 1 else 'RGB'}"]
+        steps += ["resize to `height` and `width` with Pillow's bilinear filter", "divide by 255, with channels first"]
+        steps += ["average 2x2 blocks, and flatten"] if self.pooled else ["subtract `mean`, and divide by `std`"]
+        mean, std = per_channel(IMAGENET if self.normalised else ((0.0,) * 3, (1.0,) * 3), channels).flatten(1).tolist()
+        return {"steps": steps, "channels": channels, "height": height, "width": width, "mean": mean, "std": std}
 
     def finish(self, x: Tensor) -> Tensor:
         """From a batch of images in 0..1 to inputs."""

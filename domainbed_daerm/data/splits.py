@@ -52,6 +52,14 @@ class Splits:
         return cls(ins, outs, tests, [env for env, role in enumerate(roles) if role == TRAIN], validation, test)
 
 
+def held_out(domain: Domain, fraction: float, env: int) -> tuple[Domain, Domain]:
+    """The part that is scored and the support, as for a test domain of trial 0."""
+    scored, support = map(domain.take, _rows(domain, TEST, fraction, 0, env))
+    if not len(scored) or not len(support):
+        raise DaermError(f"{too_small([domain])} Add inputs, change --holdout_fraction, or pass --skip_small_domains.")
+    return scored, support
+
+
 def holdout(size: int, fraction: float, trial_seed: int, env: int) -> tuple[np.ndarray, np.ndarray]:
     """Row numbers of a domain's `in` and `out` splits. A test holds them equal to DomainBed's."""
     order, cut = np.random.RandomState(seed_of(trial_seed, env)).permutation(size), int(size * fraction)

@@ -15,7 +15,7 @@ from .commands import Command
 class Attempt:
     def __init__(self, job: Command) -> None:
         self.job, self._token = job, uuid.uuid4().hex
-        self._lock = job.folder and Lock(job.folder / ".lock")
+        self._lock = job.folder and Lock(job.folder / ".attempt.lock")
 
     def begin(self) -> bool:
         """False if the job is done, or another attempt is at work on it."""

@@ -45,6 +45,10 @@ class Command:
         return Path(self.flags["output_dir"]) if self.flags.get("output_dir") else None
 
     @property
+    def is_own_training(self) -> bool:
+        return self.line.startswith("python -m domainbed_daerm train ")
+
+    @property
     def is_fast(self) -> bool:
         with suppress(ValueError, AttributeError):  # the job itself will say what is wrong with them
             return bool(json.loads(self.flags.get("hparams") or "{}").get("fast"))
@@ -58,8 +62,8 @@ class Command:
 
     def __str__(self) -> str:
         shown = [f"{key} {self.flags[key]}" for key in ("test_envs", "hparams_seed", "trial_seed") if key in self.flags]
-        if "algorithm" not in self.flags:
-            return self.line
+        if "algorithm" not in self.flags or self.is_own_training:
+            return str(self.folder) if self.is_own_training else self.line
         return f"{self.flags['algorithm']} on {self.flags.get('dataset')}, {', '.join(shown)} ({self.folder})"
 
     def is_done(self) -> bool:
@@ -103,11 +107,14 @@ def last_error(log: Path) -> str:
     return next((line for line in reversed(lines) if not _SRUN_EPILOGUE.match(line)), "")
 
 
+def how_to_go_on(job: Command) -> str:
+    return "repeat the command" if job.is_own_training else "run the sweep with `delete_incomplete`, then with `launch`"
+
+
 def report_failures(failures: list[tuple[Command, str]], total: int) -> None:
     """Exits non-zero if there are any, which DomainBed's sweep never does by itself."""
     if failures:
         listed = "".join(f"\n  {job}\n    {error}" for job, error in failures)
         raise SystemExit(
-            f"{len(failures)} of {total} jobs failed:{listed}\n"
-            "Fix the cause, then run the sweep with `delete_incomplete`, and with `launch` again."
+            f"{len(failures)} of {total} jobs failed:{listed}\nFix the cause, then {how_to_go_on(failures[0][0])}."
         )

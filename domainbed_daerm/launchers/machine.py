@@ -43,6 +43,7 @@ def slots_for(jobs: list[Command], gpus: list[str], cores: int, memory: int) -> 
         may_share = gpus and all(job.is_fast for job in jobs)
         per_gpu = max(min(_MOST_PER_GPU, min(cores // 2, memory // _MNIST_JOB) // len(gpus)), 1) if may_share else 1
     need = max(_memory_needed(dataset) for dataset in {job.flags.get("dataset", "RotatedDigits") for job in jobs})
+    need = max(need, _MNIST_JOB * any(job.is_own_training for job in jobs))  # as for ResNet-18
     own = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     threads = int(own) if own.isdecimal() else 0
     count = min(wanted or len(gpus) * per_gpu or max(min(cores // (threads or 1), memory // need), 1), len(jobs))

@@ -31,7 +31,7 @@ from ..plugin.registration import register
 from ..plugin.sizing import rows_per_step
 from .attempt import Attempt
 from .cards import Cards
-from .commands import LOG_NAME, TRAIN_MODULE, Command, in_two_waves, last_error, log_tail, report_failures
+from .commands import LOG_NAME, TRAIN_MODULE, Command, how_to_go_on, in_two_waves, last_error, log_tail, report_failures
 from .machine import Slot, gpus_here, slots_for
 
 _OUT_OF_MEMORY = re.compile("out of memory|not enough memory|_ALLOC_FAILED")
@@ -215,7 +215,7 @@ def main() -> None:
         scheduler = Scheduler(jobs, slots, cards, Path(scratch), request["parent"])
         scheduler.run()
     if scheduler.waiting or scheduler.running:
-        sys.exit("Stopped. Finished jobs are kept: run the sweep with `delete_incomplete`, then with `launch`.")
+        sys.exit(f"Stopped. Finished jobs are kept: {how_to_go_on(jobs[0])}.")
     report_failures(scheduler.failures, len(jobs))
 
 

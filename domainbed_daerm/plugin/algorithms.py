@@ -1,16 +1,18 @@
 """Our algorithms as DomainBed runs them: on its backbones, with the bridge's view of the splits."""
 
+import argparse
 import dataclasses
 import functools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..core.devices import device_of
+from ..core.devices import choose_device, device_of
 from ..core.errors import DaermError, explaining_lack_of_memory, warn
 from ..core.processes import reuse_freed_memory
 from ..data.feed import Feed
@@ -22,9 +24,10 @@ from ..method.algorithms.erm import ERM
 from ..settings.declared import DECLARED, LOOP, Settings, names_in
 from ..settings.earlier import completed
 from ..storage.keeper import Keeper
+from ..storage.provenance import write_provenance
 from . import bridge
 from .bridge import Environment
-from .fit import misfit
+from .fit import imported_package, misfit
 from .hparams_registry import fit_defaults_to_network
 from .inputs import inputs_of, is_random, labels_of
 from .networks import record_normalisation
@@ -153,6 +156,7 @@ def extend(module: ModuleType) -> None:
         ours = registry.registered().get(name)
         if ours and ours.name != ours.baseline and _is_another(taken.get(name)):
             raise DaermError(f"Both DomainBed and {ours.__module__} define {name}. Rename one of them.")
+        _note_provenance()
         return bridged(original(name))
 
     vars(module)["get_algorithm_class"] = get_algorithm_class
@@ -160,6 +164,14 @@ def extend(module: ModuleType) -> None:
     for kind in registry.registered(extensions=False).values():  # first, so that an extension can import them from here
         add(kind)
     registry.registered()
+
+
+def _note_provenance() -> None:
+    if folder := getattr(bridge.script_args(), "output_dir", None):
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("--output_dir")
+        words = ["-m", f"domainbed.scripts.{Path(sys.argv[0]).stem}", *parser.parse_known_args()[1]]
+        write_provenance(Path(folder), words, choose_device(None), imported_package().parent.absolute())
 
 
 def _is_another(member: Any) -> bool:

@@ -1,7 +1,6 @@
 """Runs that must not reach a table unmarked. We pool them as collect_results does, but say so."""
 
 import itertools
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,11 +8,11 @@ import pandas as pd
 
 from ..method.algorithms.registry import registered
 from ..settings.declared import ANY_JOB, DECLARED, names_in
+from .variants import INCIDENTAL, name_in
 
 JOB = ["dataset", "algorithm", "trial", "test_envs", "draw"]
 _NEVER_SEARCHED = ("freeze_bn", "data_augmentation", "class_balanced", "resnet18", "resnet50_augmix", "vit")
-_FLAGS = ("steps", "epochs", "holdout_fraction", "task", "layout", "columns", "env_names")
-_INCIDENTAL = {"eval_train_points", "backbone_weights", "torch_compile"}  # no tabulated number follows from these
+_FLAGS = ("holdout_fraction", "task", "layout", "columns", "env_names")
 
 
 def doubt_about_run(records: list[dict[str, Any]], is_done: bool) -> str | None:
@@ -45,8 +44,8 @@ def doubts_about_pooling(runs: pd.DataFrame) -> Iterator[tuple[list[str], str]]:
 
 
 def _other_settings(algorithm: str, runs: pd.DataFrame) -> list[str]:
-    """The settings in which runs differ although no search explains it: other --hparams, or another release."""
-    kind, fixed = registered().get(algorithm), {*names_in(ANY_JOB), *_NEVER_SEARCHED}
+    """The settings in which runs differ although no search explains it: as when they are of two releases."""
+    kind, fixed = registered().get(name_in(algorithm)), {*names_in(ANY_JOB), *_NEVER_SEARCHED}
     fixed |= {name for name, setting in kind.declared().items() if not setting.draw} if kind else set()
     # Draw 0 is the defaults in every trial. Any other draw is the same for all test domains of its trial.
     draws = [group for _, group in runs.groupby([runs["draw"], runs["trial"].where(runs["draw"] > 0, 0)])]
@@ -57,17 +56,8 @@ def _other_settings(algorithm: str, runs: pd.DataFrame) -> list[str]:
             for r in group["record"]
         ]
         names = fixed if group is runs else set().union(*tables)
-        differing |= {name for name in names - _INCIDENTAL if _differ(t[name] for t in tables if name in t)}
-    given = [_given(record) for record in runs["record"]]
-    differing |= {name for table in given for name in table.keys() - _INCIDENTAL if _differ(g.get(name) for g in given)}
+        differing |= {name for name in names - INCIDENTAL if _differ(t[name] for t in tables if name in t)}
     return sorted(differing)
-
-
-def _given(record: dict[str, Any]) -> dict[str, Any]:
-    try:
-        return dict(json.loads(record["args"].get("hparams") or "{}"))
-    except (ValueError, TypeError):
-        return {}
 
 
 def _differ(values: Any) -> bool:

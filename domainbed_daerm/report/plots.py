@@ -1,32 +1,47 @@
 """The plots. They draw on a bare Figure, which needs no screen."""
 
-import re
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from ..storage.atomic import replacing
-from .statistics import differences
+from .records import env_count
+from .rendering import file_stem
+from .statistics import Gain, differences, mean_and_error
 from .tables import algorithm_order, domain_names
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
+_OWN_COLOURS = {"ERM": "#999999", "DAMatch": "#0072B2", "DAERM": "#E69F00", "DAERMPlus": "#56B4E9", "DAMMD": "#009E73"}
+_OWN_COLOURS |= {"DACORAL": "#D55E00", "MMD": "#117733", "CORAL": "#882255"}
+_Bars = dict[str, tuple[list[tuple[float, float]], bool]]  # by algorithm: each bar and its whisker, and whether marked
 
 
 def plot_sweep(records: pd.DataFrame, selected: pd.DataFrame, folder: Path) -> list[Path]:
-    """For each dataset, the accuracy and the gain per test domain."""
-    paths = []
+    """For each dataset, as PNG and PDF: the accuracy and the gain per test domain, and the learning curves."""
+    spare = itertools.cycle([*colormaps["tab20b"].colors[::2], *colormaps["tab20c"].colors[1::2]])  # type: ignore
+    colours, paths = {name: _OWN_COLOURS.get(name) or next(spare) for name in algorithm_order(records)}, []
     for dataset, own in selected.groupby("dataset"):
-        names, stem = domain_names(records, dataset), re.sub(r"[^\w-]", "_", dataset)
-        percent = own.assign(value=100 * own["test"])
-        accuracy = {name: percent[percent["algorithm"] == name] for name in algorithm_order(own)}
-        paths.append(_bars(accuracy, names, dataset, "accuracy (%)", folder / f"{stem}-accuracy.png"))
-        pairs = differences(own).groupby(["algorithm", "baseline"])
-        if gains := {f"{name} over {baseline}": group.assign(value=group["gain"]) for (name, baseline), group in pairs}:
-            paths.append(_bars(gains, names, dataset, "gain (points)", folder / f"{stem}-gain.png"))
+        names, accuracy, gains = domain_names(records, dataset), _Bars(), _Bars()
+        for name in algorithm_order(own):
+            rows, paired = own[own["algorithm"] == name], differences(own).query("algorithm == @name")
+            cells = [rows[rows["env"] == env]["test"] for env in range(len(names))]
+            accuracy[name] = [mean_and_error(c) if len(c) else (np.nan, 0) for c in cells], rows["marked"].any()
+            if len(paired):
+                parts = [*(paired[paired["env"] == env] for env in range(len(names))), paired]
+                found = [Gain.of(part) if len(part) else Gain(np.nan, 0, 0, "") for part in parts]
+                gains[name] = [(gain.mean, gain.margin) for gain in found], paired["marked"].any()
+        figures = {"accuracy": _bars(accuracy, colours, names, dataset, "accuracy (%), with its standard error")}
+        if gains:
+            figures["gain"] = _bars(gains, colours, [*names, "Avg"], dataset, "gain over the baseline, 95% interval")
+        figures["curves"] = _curves(records[records["dataset"] == dataset], own, colours, dataset)
+        for kind, (figure, axes) in figures.items():
+            paths += [_save(figure, axes, folder / f"{file_stem(dataset)}-{kind}.{form}") for form in ("png", "pdf")]
     return paths
 
 
@@ -61,20 +76,39 @@ def plot_consistency(table: pd.DataFrame, path: Path) -> Path:
     return _save(figure, axes, path)
 
 
-def _bars(series: dict[str, pd.DataFrame], names: list[str], title: str, label: str, path: Path) -> Path:
-    """Each frame has `env` and `value`, one row per trial. Whiskers are one standard error over trials."""
+def _curves(records: pd.DataFrame, selected: pd.DataFrame, colours: dict[str, Any], title: str) -> tuple[Figure, Any]:
+    """Of the winning draws: the mean over test domains, with its standard error over trials."""
+    figure, axes = _figure(
+        f"{title}: unseen domains, and training-domain validation (dashed)", "step", "accuracy (%)", 7, 4.2
+    )
+    runs = selected.assign(test_envs=[tuple(sorted(set(record["args"]["test_envs"]))) for record in selected["record"]])
+    key = ["algorithm", "trial", "draw", "test_envs"]
+    steps = records.merge(runs[[*key, "env"]], on=key)
+    steps["test"] = [record[f"env{env}_in_acc"] for record, env in zip(steps["record"], steps["env"])]
+    steps["val"] = [
+        np.mean([record[f"env{env}_out_acc"] for env in range(env_count(record)) if env not in held_out])
+        for record, held_out in zip(steps["record"], steps["test_envs"])
+    ]
+    for name in algorithm_order(selected):
+        by_step = steps[steps["algorithm"] == name].groupby(["step", "trial"])[["test", "val"]].mean().groupby("step")
+        x, (mean, error) = by_step.mean().index, np.transpose([mean_and_error(own["test"]) for _, own in by_step])
+        axes.plot(x, mean, color=colours[name], label=_literal(name))
+        axes.fill_between(x, mean - error, mean + error, color=colours[name], alpha=0.2, lw=0)
+        axes.plot(x, 100 * by_step["val"].mean(), "--", color=colours[name], lw=1)
+    return figure, axes
+
+
+def _bars(series: _Bars, colours: dict[str, Any], names: list[str], title: str, label: str) -> tuple[Figure, Any]:
     figure, axes = _figure(title, "test domain", label, min(max(7, 0.16 * len(names) * (len(series) + 1)), 30), 4.2)
     width = 0.8 / len(series)
-    for number, (name, frame) in enumerate(series.items()):
-        values = frame.astype({"value": float}).groupby("env")["value"]
-        places = values.mean().index.to_numpy(float) + (number + 0.5) * width - 0.4
-        style = {"color": _COLOURS[number % len(_COLOURS)], "error_kw": {"lw": 0.8}}
-        label = _literal(name) + " (* has marked results)" * bool(frame["marked"].any())
-        axes.bar(places, values.mean(), width, yerr=values.sem().fillna(0), label=label, **style)
+    for number, (name, (bars, is_marked)) in enumerate(series.items()):
+        places, (heights, whiskers) = np.arange(len(names)) + (number + 0.5) * width - 0.4, np.transpose(bars)
+        style = {"color": colours[name], "label": _literal(name) + " (* has marked results)" * bool(is_marked)}
+        axes.bar(places, heights, width, yerr=np.nan_to_num(whiskers), error_kw={"lw": 0.8}, **style)
     axes.axhline(0, color="black", lw=0.8)
     slant = {"rotation": 40, "ha": "right"} if sum(map(len, names)) > 60 else {}
     axes.set_xticks(range(len(names)), [_literal(name) for name in names], **slant)
-    return _save(figure, axes, path)
+    return figure, axes
 
 
 def _literal(text: str) -> str:
@@ -90,7 +124,10 @@ def _figure(title: str, x: str, y: str, width: float, height: float) -> tuple[Fi
 
 
 def _save(figure: Figure, axes: Any, path: Path) -> Path:
-    axes.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.17), ncol=4)
+    longest = max(map(len, axes.get_legend_handles_labels()[1]))
+    axes.legend(
+        frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.17), ncol=min(max(70 // (longest + 6), 1), 4)
+    )
     with replacing(path) as scratch:
-        figure.savefig(scratch, format="png")
+        figure.savefig(scratch, format="pdf" if path.suffix == ".pdf" else "png")
     return path

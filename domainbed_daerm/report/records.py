@@ -13,11 +13,12 @@ import pandas as pd
 
 from ..core.errors import DaermError
 from .doubts import JOB, doubt_about_run, doubts_about_pooling
+from .variants import labelled
 
 
 @dataclass
 class Sweep:
-    """`records` has a row per record: the JOB columns, `run`, `step`, `done`, `marked`, and the `record` itself.
+    """`records` has a row per record: the JOB columns, `baseline`, `run`, `step`, `done`, `marked`, `record`.
 
     `failures` gives, for jobs that began but did not finish, what their logs say. `doubts` says why runs are marked.
     """
@@ -28,23 +29,26 @@ class Sweep:
     doubts: list[str] = field(default_factory=list)
 
 
-def read_sweep(folder: Path) -> Sweep:
-    """`folder` is one run, or holds a run in each subfolder."""
-    if not folder.is_dir():
-        raise DaermError(f"There is no folder {folder}. Give a sweep's --output_dir.")
-    rows, warnings, failures = [], list[str](), {}
-    doubts: list[tuple[list[str], str]] = []
-    for run in [folder, *sorted(path for path in folder.iterdir() if path.is_dir())]:
-        records, done = read_run(run, warnings), (run / "done").exists()
-        rows += [(*_job_of(record["args"]), run.name, record["step"], done, record) for record in records]
-        if not done and (job := _job_of(records[0]["args"]) if records else _job_in_log(run)):
-            failures[job] = f"{run.name} {_fate(run)}"
+def read_sweep(*folders: Path) -> Sweep:
+    """Each folder is one run, or holds a run in each subfolder."""
+    warnings: list[str] = []
+    found = [(name, run, read_run(run, warnings)) for run, name in _runs_in(folders).items()]
+    known = [(*run, args) for run in found if (args := run[2][0]["args"] if run[2] else _args_in_log(run[1]))]
+    rows, failures, doubts = [], {}, list[tuple[list[str], str]]()
+    for (name, run, records, args), (label, baseline) in zip(known, labelled([run[3] for run in known])):
+        done = (run / "done").exists()
+        rows += [(*_job_of(r["args"] | {"algorithm": label}), baseline, name, r["step"], done, r) for r in records]
+        if not done:
+            failures[_job_of(args | {"algorithm": label})] = f"{name} {_fate(run)}"
         if records and (doubt := doubt_about_run(records, done)):
-            doubts.append(([run.name], f"{run.name} {doubt}."))
-    if not rows:
+            doubts.append(([name], f"{name} {doubt}."))
+    if empty := [folder for folder in folders if not any(r and folder in (run, run.parent) for _, run, r in found)]:
         causes = "".join(f"\n  {text}" for text in [*failures.values(), *warnings][:10])
-        raise DaermError(f"There are no records in {folder} or its subfolders. Give a sweep's --output_dir.{causes}")
-    table = pd.DataFrame(rows, columns=[*JOB, "run", "step", "done", "record"])
+        message = f"There are no records in {empty[0]} or its subfolders."
+        if not rows:
+            raise DaermError(f"{message} Give a sweep's --output_dir.{causes}")
+        warnings.append(message)
+    table = pd.DataFrame(rows, columns=[*JOB, "baseline", "run", "step", "done", "record"])
     runs = table.drop_duplicates("run")
     for dataset, group in runs.groupby("dataset"):
         if len({env_count(record) for record in group["record"]}) > 1:
@@ -52,6 +56,17 @@ def read_sweep(folder: Path) -> Sweep:
     doubts += doubts_about_pooling(runs)
     marked = table["run"].isin({run for concerned, _ in doubts for run in concerned})
     return Sweep(table.assign(marked=marked), failures, warnings, [reason for _, reason in doubts])
+
+
+def _runs_in(folders: tuple[Path, ...]) -> dict[Path, str]:
+    """With a name for each. One that is given twice counts once."""
+    runs: dict[Path, Path] = {}
+    for folder in folders:
+        if not folder.is_dir():
+            raise DaermError(f"There is no folder {folder}. Give a sweep's --output_dir.")
+        for run in [folder, *sorted(path for path in folder.iterdir() if path.is_dir())]:
+            runs.setdefault(run.resolve(), run)
+    return {run: run.name if len(folders) == 1 else str(run) for run in runs.values()}
 
 
 def read_run(run: Path, warnings: list[str]) -> list[dict[str, Any]]:
@@ -105,12 +120,13 @@ def _job_of(args: dict[str, Any]) -> tuple[Any, ...]:
     return args["dataset"], args["algorithm"], args["trial_seed"], test_envs, args["hparams_seed"]
 
 
-def _job_in_log(run: Path) -> tuple[Any, ...] | None:
+def _args_in_log(run: Path) -> dict[str, Any] | None:
     """DomainBed prints a job's arguments before anything can fail."""
     with suppress(OSError, KeyError, ValueError, SyntaxError, TypeError):
         args: dict[str, Any] = dict(re.findall(r"^\t(\w+): (.*)$", (run / "out.txt").read_text(errors="replace"), re.M))
-        numbers = {name: ast.literal_eval(args[name]) for name in ("trial_seed", "test_envs", "hparams_seed")}
-        return _job_of(args | numbers)
+        numbers = [name for name in ("trial_seed", "test_envs", "hparams_seed", "steps") if name in args]
+        args |= {name: ast.literal_eval(args[name]) for name in numbers}
+        return args if _job_of(args) else None
     return None
 
 

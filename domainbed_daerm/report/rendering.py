@@ -16,7 +16,12 @@ _LATEX |= {c: f"\\text{name}{{}}" for c, name in zip("\\~^<>|", _SPELT_OUT)}
 def render(tables: list[Table], form: str) -> str:
     if form == "csv":
         return _csv(tables)
-    return "\n".join(map({"text": _text, "markdown": _markdown, "latex": _latex}[form], tables))
+    preamble = "% Needs \\usepackage{booktabs}\n\n" * (form == "latex")
+    return preamble + "\n".join(map({"text": _text, "markdown": _markdown, "latex": _latex}[form], tables))
+
+
+def file_stem(name: str) -> str:
+    return re.sub(r"[^\w-]+", "_", name).strip("_")[:120] or "_"
 
 
 def _plain(cell: Any, plus_minus: str = "+/-") -> str:
@@ -45,7 +50,15 @@ def _latex(table: Table) -> str:
     def escaped(cell: Any) -> str:
         return _plain(cell, r"$\pm$") if isinstance(cell, Score) else "".join(_LATEX.get(c, c) for c in _plain(cell))
 
-    header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in [table.header, *table.rows])
+    def shown(cell: Any) -> float:
+        return float(f"{cell.mean:.1f}") if isinstance(cell, Score) else -1
+
+    def line(row: list[Any]) -> str:
+        bold = [table.is_ranked and shown(cell) == top >= 0 for cell, top in zip(row, best)]
+        return " & ".join(rf"\textbf{{{escaped(c)}}}" if b else escaped(c) for c, b in zip(row, bold)) + r" \\"
+
+    best = [max(map(shown, column)) for column in zip(table.header, *table.rows)]
+    header, *rows = map(line, [table.header, *table.rows])
     begin = rf"\begin{{tabular}}{{l{'c' * (len(table.header) - 1)}}}"
     body = [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     return "\n".join([f"% {_plain(table.title)}", begin, *body, r"\end{tabular}", ""])

@@ -73,8 +73,24 @@ def select(records: pd.DataFrame, method: Method) -> pd.DataFrame:
                 best[tuple(key)] = val, draw, record
     used = by_env if method.needs_pairs else by_env[by_env["test_envs"].map(len) == 1]
     marked = set(used[used["marked"]][cell].itertuples(index=False, name=None))
-    rows = [
-        (*key, draw, record["step"], val, record[f"env{key[-1]}_in_acc"], record["hparams"], key in marked)
-        for key, (val, draw, record) in best.items()
+    rows = [(*key, draw, val, record, key in marked) for key, (val, draw, record) in best.items()]
+    return _as_frame(rows, records)
+
+
+def select_each_run(records: pd.DataFrame) -> pd.DataFrame:
+    """The same for runs of `daerm train` with no search, which may each hold out several domains."""
+    rows = []
+    for _, run in records.groupby("run"):
+        row = max(run.itertuples(), key=lambda row: row.record["val_acc"])
+        chosen = row.draw, row.record["val_acc"], row.record, row.marked
+        rows += [(row.dataset, row.algorithm, row.trial, env, *chosen) for env in row.test_envs]
+    return _as_frame(rows, records)
+
+
+def _as_frame(rows: list[tuple[Any, ...]], records: pd.DataFrame) -> pd.DataFrame:
+    baselines = dict(zip(zip(records["dataset"], records["algorithm"]), records["baseline"]))
+    whole = [
+        (*row, baselines[row[:2]], r["step"], r[f"env{row[3]}_in_acc"], r["hparams"]) for row in rows for r in [row[6]]
     ]
-    return pd.DataFrame(rows, columns=[*cell, "draw", "step", "val", "test", "hparams", "marked"])
+    columns = ["dataset", "algorithm", "trial", "env", "draw", "val", "record", "marked"]
+    return pd.DataFrame(whole, columns=[*columns, "baseline", "step", "test", "hparams"])

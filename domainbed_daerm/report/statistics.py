@@ -7,8 +7,6 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from ..method.algorithms.registry import registered
-
 
 def mean_and_error(accuracies: Iterable[float]) -> tuple[float, float]:
     """With DomainBed's standard error, which divides by n and not n - 1, and so is 0 for one trial."""
@@ -16,14 +14,12 @@ def mean_and_error(accuracies: Iterable[float]) -> tuple[float, float]:
     return float(100 * values.mean()), float(100 * (values / np.sqrt(len(values))).std())
 
 
-def baselines_by_name() -> dict[str, str]:
-    return {name: kind.baseline for name, kind in registered().items() if name != kind.baseline}
-
-
 def differences(selected: pd.DataFrame) -> pd.DataFrame:
     """Each adaptive algorithm's `gain` over its `baseline`, wherever both have a result for a trial and domain."""
-    adaptive = selected.assign(baseline=selected["algorithm"].map(baselines_by_name()).astype(object))
-    baselines = selected.rename(columns={"algorithm": "baseline", "test": "baseline_test"}).astype({"baseline": object})
+    adaptive, baselines = selected.astype({"baseline": object}), selected.drop(columns="baseline")
+    baselines = baselines.rename(columns={"algorithm": "baseline", "test": "baseline_test"}).astype(
+        {"baseline": object}
+    )
     keys = ["dataset", "baseline", "trial", "env"]
     paired = adaptive.dropna(subset=["baseline"]).merge(
         baselines[[*keys, "baseline_test", "marked"]], on=keys, suffixes=("", "_baseline")

@@ -10,7 +10,8 @@ from ..storage import catalog
 from .gaps import gaps
 from .records import Sweep, env_count
 from .selection import METHODS, select
-from .statistics import Gain, baselines_by_name, differences, mean_and_error
+from .statistics import Gain, differences, mean_and_error
+from .variants import name_in
 
 _DOMAIN_NAMES = {
     "RotatedDigits": " ".join(str(angle) for angle in range(0, 360, 30)),
@@ -35,11 +36,12 @@ class Score:
 
 @dataclass(frozen=True)
 class Table:
-    """A cell is text, a number, a Score, or None where there is no result."""
+    """A cell is text, a number, a Score, or None where there is no result. If `is_ranked`, its rows compete."""
 
     title: str
     header: list[str]
     rows: list[list[Any]]
+    is_ranked: bool = False
 
 
 def domain_names(records: pd.DataFrame, dataset: str) -> list[str]:
@@ -50,8 +52,8 @@ def domain_names(records: pd.DataFrame, dataset: str) -> list[str]:
 
 
 def algorithm_order(records: pd.DataFrame) -> list[str]:
-    ours = baselines_by_name()
-    return sorted(set(records["algorithm"]), key=lambda name: (name in ours, name != "ERM", name))
+    ours = set(records.dropna(subset=["baseline"])["algorithm"])
+    return sorted(set(records["algorithm"]), key=lambda label: (label in ours, name_in(label) != "ERM", label))
 
 
 def build(sweep: Sweep, methods: list[str]) -> list[Table]:
@@ -76,7 +78,7 @@ def accuracy_table(records: pd.DataFrame, selected: pd.DataFrame, dataset: str, 
     for algorithm in algorithm_order(records[records["dataset"] == dataset]):
         own = selected[(selected["dataset"] == dataset) & (selected["algorithm"] == algorithm)]
         rows.append(_row(algorithm, [own[own["env"] == env] for env in range(len(names))]))
-    return Table(f"{dataset}, by {title}", ["Algorithm", *names, "Avg"], rows)
+    return Table(f"{dataset}, by {title}", ["Algorithm", *names, "Avg"], rows, is_ranked=True)
 
 
 def gain_table(selected: pd.DataFrame, title: str) -> Table:
@@ -104,7 +106,7 @@ def _averages(records: pd.DataFrame, selected: pd.DataFrame, title: str) -> Tabl
         own = selected[selected["algorithm"] == algorithm]
         trials = [own[own["dataset"] == name].groupby("trial")[["test", "marked"]].mean() for name in datasets]
         rows.append(_row(algorithm, trials))
-    return Table(f"Averages, by {title}", ["Algorithm", *datasets, "Avg"], rows)
+    return Table(f"Averages, by {title}", ["Algorithm", *datasets, "Avg"], rows, is_ranked=True)
 
 
 def _winners(records: pd.DataFrame, selected: pd.DataFrame, title: str) -> Table:
@@ -147,7 +149,8 @@ def _fixed_split_table(records: pd.DataFrame) -> Iterator[Table]:
     if rows:
         header = ["Dataset", "Algorithm", "Held out", "Validating", "Trials"]
         header += ["Train top-1", "Train top-5", "Val top-1", "Val top-5", "Test top-1", "Test top-5"]
-        yield Table("Runs with a fixed split of domains, by validation", header, rows)
+        is_ranked = len({(row[0], *row[2:4]) for row in rows}) == 1
+        yield Table("Runs with a fixed split of domains, by validation", header, rows, is_ranked)
 
 
 def _on_training_domains(record: dict[str, Any], metric: str) -> float | None:

@@ -1,6 +1,7 @@
 """What `daerm train` is asked to do. Flags and config files both fill in these options."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,6 +11,7 @@ from .declared import DECLARED
 from .reading import Reading
 from .validation import declarations, declare, validated
 
+RECOMMENDED = "DAMatch"
 # These change how a run is carried out, not its result, so a resumed run may differ in them.
 _INCIDENTAL: tuple[str, ...] = ("output_dir", "overwrite", "workers", "save_every", "device")
 _INCIDENTAL += ("skip_unreadable", "check_all_images")
@@ -52,6 +54,15 @@ class Job(Reading):
         if options.get("steps") and options.get("epochs"):
             raise DaermError("Give either steps or epochs, not both.")
         return cls(**options)
+
+    def words(self) -> list[str]:
+        """What follows `python` in the command that runs it, but for --output_dir."""
+        words, usual = ["-m", "domainbed_daerm", "train", self.data], dataclasses.asdict(Job("", ""))
+        for name, value in dataclasses.asdict(self).items():
+            if value != usual[name] and name not in ("data", "output_dir", "overwrite"):
+                values = [] if value is True else value if isinstance(value, list) else [value]
+                words += [f"--{name}", *(json.dumps(v) if isinstance(v, dict) else str(v) for v in values)]
+        return words
 
     def identity(self) -> dict[str, Any]:
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in _INCIDENTAL}

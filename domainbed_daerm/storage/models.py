@@ -82,7 +82,7 @@ def _from_domainbed(saved: dict[str, Any], path: Path) -> StoredModel:
     else:  # one of DomainBed's own classes
         status, hparams["calibrate"] = Status(seed=0), "none"  # which ignores that, as the other algorithms' setting
         tensors = {f"network.{key}": v for key, v in state.items() if key.startswith(("featurizer.", "classifier."))}
-    classes, domains = ([str(n) for n in range(saved[f"model_num_{what}"])] for what in ("classes", "domains"))
+    classes, domains = [str(n) for n in range(saved["model_num_classes"])], [""] * saved["model_num_domains"]
     preprocessing = status.preprocessing or _usual_preprocessing(shape, saved["args"]["dataset"], hparams)
     name = str(saved["args"]["algorithm"])
     return StoredModel(

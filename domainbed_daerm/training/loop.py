@@ -22,6 +22,7 @@ from ..method.steps import Sampler
 from ..settings.job import Job
 from ..storage.keeper import Keeper
 from ..storage.models import StoredModel, predicting_part, write_model
+from ..storage.provenance import write_provenance
 from ..storage.tensors import prefixed, under
 from .evaluation import Evaluator
 from .preparation import Prepared, prepare
@@ -39,6 +40,9 @@ def train(job: Job, quiet: bool = False) -> dict[str, Any] | None:
             prepared = prepare(job, ranks, None if job.overwrite else ranks.on_first(folder.began_with), quiet)
             run = Run(prepared, ranks, device, folder, quiet)
             ranks.on_first(lambda: folder.claim(prepared.identity(), job.overwrite))
+            if ranks.rank == 0:
+                torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks.size}"]
+                write_provenance(folder.path, torchrun * (ranks.size > 1) + job.words(), device)
             best = run.to_the_end()
             return best if ranks.rank == 0 else None
     finally:

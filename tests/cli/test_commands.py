@@ -23,7 +23,7 @@ def test_help_and_bad_flags_import_nothing_heavy():
 
 def test_the_demo_prints_what_it_trained(daerm, tmp_path):
     printed = daerm("demo", "--steps", 2, "--output_dir", tmp_path)
-    for name in ("ERM", "DAERM"):
+    for name in ("ERM", "DAMatch"):
         runs = [records_of(tmp_path / f"{name}-{angle}") for angle in range(0, 360, 30)]
         scores = [
             f"{100 * max(run, key=lambda r: r['val_acc'])[f'env{env}_in_acc']:.1f}" for env, run in enumerate(runs)

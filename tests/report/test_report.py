@@ -3,16 +3,20 @@ import importlib
 import itertools
 import json
 import re
+import shutil
+import subprocess
 from contextlib import suppress
 
 import numpy as np
 import pytest
 import scipy.stats
-from helpers import CHECKOUT
+from helpers import CHECKOUT, flipping_domains, records_of, save_npz
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.colors import to_rgba
 
 from domainbed_daerm import DaermError
+from domainbed_daerm.report import plots
 from domainbed_daerm.report.records import read_sweep
 from domainbed_daerm.report.rendering import render
 from domainbed_daerm.report.selection import METHODS, select
@@ -122,7 +126,7 @@ def test_names_stay_text_in_every_format_and_plot(daerm, tmp_path):
     daerm("report", tmp_path / "s", "--format", "csv", "--output", tmp_path / "r.csv", "--plots", tmp_path / "plots")
     rows = list(csv.reader((tmp_path / "r.csv").read_text().splitlines()))
     assert {len(row) for row in rows} == {6} and not any(cell.startswith("=") for row in rows for cell in row)
-    assert len(list((tmp_path / "plots").glob("*.png"))) == 2
+    assert sorted(path.suffix for path in (tmp_path / "plots").iterdir()) == [".pdf"] * 3 + [".png"] * 3
 
 
 JUNK = (
@@ -196,3 +200,58 @@ def test_the_report_never_replaces_a_runs_file(daerm, tmp_path):
     target = write_sweep(tmp_path, pairs=False) / "ERM-0-0-0/results.jsonl"
     before = target.read_bytes()
     assert "another file" in daerm("report", tmp_path, "--output", target, code=2) and target.read_bytes() == before
+
+
+def test_several_folders_give_a_row_for_each_fixed_setting_with_its_own_baseline(daerm, tmp_path):
+    folders = [write_sweep(tmp_path / str(seed), seed, pairs=False) for seed in range(3)]
+    alone = [cells(daerm("report", folder, "--selection", "oracle")) for folder in folders]
+    for folder, text in zip(folders[1:], ('{"lr": 0.5}', '{"proto_scale": 0.0, "eval_train_points": 5}')):
+        for run in folder.iterdir():
+            edit(run, lambda records, text=text: [r | {"args": r["args"] | {"hparams": text}} for r in records])
+    for run in folders[2].glob("ERM*"):
+        (run / "results.jsonl").unlink()
+    printed = daerm("report", *folders, folders[0], "--selection", "oracle")
+    for label, own in zip(("DAERM", "DAERM (lr=0.5)", "DAERM (proto_scale=0)"), alone):
+        assert [*label.split(), *own[0][1:]] in [line.split() for line in printed.splitlines()]
+    assert re.search(r"DAERM \(lr=0.5\) +ERM \(lr=0.5\)", printed) and re.search(r"scale=0\) +ERM +-?\d", printed)
+    assert "*" not in printed
+
+
+def test_latex_has_the_best_of_each_column_in_bold(daerm, tmp_path):
+    table = daerm("report", write_sweep(tmp_path), "--format", "latex").split(r"\midrule")[1].split(r"\bottomrule")[0]
+    for column in list(zip(*(line.split(" & ") for line in table.strip().splitlines())))[1:]:
+        values = [float(re.search(r"[\d.]+", cell)[0]) for cell in column]
+        assert ["textbf" in cell for cell in column] == [value == max(values) for value in values]
+
+
+def test_plots_show_the_tables_intervals_in_one_colour_for_each_algorithm(tmp_path, monkeypatch):
+    drawn = {}
+    monkeypatch.setattr(plots, "_save", lambda figure, axes, path: drawn.update({path.stem: axes}))
+    sweep = read_sweep(write_sweep(tmp_path))
+    plots.plot_sweep(sweep.records, select(sweep.records, METHODS["training-domain"]), tmp_path)
+    accuracy, _, gain, *_ = build(sweep, ["training-domain"])
+    bars, gains = (drawn[f"PACS-{kind}"].containers[-1] for kind in ("accuracy", "gain"))
+    whiskers = [[ends[:, 1] for ends in each.errorbar.lines[2][0].get_segments()] for each in (bars, gains)]
+    np.testing.assert_allclose(whiskers[0], [[s.mean - s.error, s.mean + s.error] for s in accuracy.rows[1][1:5]])
+    np.testing.assert_allclose(whiskers[1][-1], [bound.mean for bound in gain.rows[0][4:6]])
+    assert bars[0].get_facecolor() == gains[0].get_facecolor() == to_rgba(drawn["PACS-curves"].lines[2].get_color())
+
+
+def test_a_winners_config_and_a_runs_own_command_repeat_it(daerm, stock_train, tmp_path, monkeypatch):
+    daerm("dataset", "add", "Flips", save_npz(tmp_path / "d.npz", flipping_domains([0, 1, 0])))
+    importlib.reload(importlib.import_module("domainbed.datasets"))
+    monkeypatch.chdir(tmp_path)
+    run = stock_train("Flips", "DAMatch", {"proto_steps": 2}, hparams_seed=3, test_envs=1)
+    daerm("report", run, "--configs", "won")
+    daerm("train", "--config", "won/Flips-DAMatch-d1.json")
+    ours, theirs = (records_of(folder)[0] for folder in (tmp_path / "runs/Flips-DAMatch-d1", run))
+    assert all(ours["hparams"][name] == value for name, value in theirs["hparams"].items() if name in ours["hparams"])
+    assert ours["args"]["test_envs"] == [1] and ours["hparams"]["lr"] != 1e-3
+
+    for folder in (run, tmp_path / "runs/Flips-DAMatch-d1"):
+        about = json.loads((folder / "provenance.json").read_text())
+        subprocess.run(about["command"], shell=True, check=True, capture_output=True)
+        assert records_of(tmp_path / "repeated-run") == records_of(folder) and "torch" in about["versions"]
+        shutil.rmtree("repeated-run")
+    commit = subprocess.run(["git", "-C", CHECKOUT, "rev-parse", "HEAD"], capture_output=True, text=True).stdout.strip()
+    assert (json.loads((run / "provenance.json").read_text())["domainbed_commit"] or "").startswith(commit)

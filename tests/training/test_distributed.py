@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 from domainbed_daerm import load
 
-NAMES = ["DAERM", "DAMMD", "DACORAL", "DAERMPlus", "CORAL", "DAERM-1"]
+NAMES = ["DAERM", "DAMMD", "DACORAL", "DAERMPlus", "DAMatch", "CORAL", "DAERM-1"]
 
 
 def torchrun(ranks, *arguments):
@@ -38,7 +38,7 @@ def test_two_ranks_match_one_in_gradients_and_records(data, tmp_path):
     subprocess.run([sys.executable, script, data, tmp_path / "one", *NAMES], check=True, timeout=200)
     subprocess.run(torchrun(2, script, data, tmp_path / "two", *NAMES), check=True, timeout=200)
     alone = torch.load(tmp_path / "one/gradients0.pt")
-    assert len(alone) == 5 * 8 + 5
+    assert len(alone) == 6 * 8 + 5
     for rank in range(2):
         assert_same_tensors(alone, torch.load(tmp_path / f"two/gradients{rank}.pt"), atol=2e-5, rtol=1e-3)
     for name in NAMES:

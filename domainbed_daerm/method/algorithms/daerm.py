@@ -68,10 +68,14 @@ class DAERM(ERM):
         own = self.encoder.for_step(batch.domains, batch.redraw)
         return torch.lerp(own[batch.partners], own, batch.weights.to(own.dtype)[:, None]) if batch.is_blended else own
 
+    def unadapted(self) -> Predictor:
+        usual = None if self.is_plain else self.encoder.standardise(self.encoder.prototypes.mean(0))
+        return dataclasses.replace(super().unadapted(), standardised=usual)
+
     def condition(self, unlabelled: Support) -> Predictor:
         if self.is_plain:
             return super().condition(unlabelled)
-        plain, encoder, position = super().condition(unlabelled), self.encoder, unlabelled.position
+        plain, encoder, position = super().unadapted(), self.encoder, unlabelled.position
         if position is not None or self.settings.proto_source == "random":
             known = encoder.prototypes[encoder.stand_in if position is None else position]
             return dataclasses.replace(plain, standardised=encoder.standardise(known))

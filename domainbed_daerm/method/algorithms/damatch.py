@@ -26,11 +26,13 @@ class DAMatch(DAERM):
     small_defaults = {"proto_steps": 300, "proto_dim": None, "proto_sketch": 1.5, "virtual_domains": 0.75}
 
     def condition(self, unlabelled: Support) -> Predictor:
-        """Past the training prototypes' reach, a prototype fades towards their centre as it moves away."""
+        """A prototype fades towards the centre if it lies past the training ones' reach, or rests on fewer points."""
         predictor, encoder = super().condition(unlabelled), getattr(self, "encoder", None)
         if predictor.standardised is None or encoder is None:
             return predictor
         longest = encoder.standardise(encoder.prototypes).norm(dim=1).max()
         reach = _REACH * longest.clamp(min=(self.settings.spread or 0) * encoder.width**0.5)
         kept = torch.nan_to_num(reach / predictor.standardised.norm(), nan=1).clamp(max=1).square()
+        if predictor.prototype is not None:
+            kept = kept * min(predictor.prototype.count / max(self.settings.proto_redraw, 1), 1)
         return dataclasses.replace(predictor, standardised=kept * predictor.standardised)

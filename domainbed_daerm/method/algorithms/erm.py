@@ -70,6 +70,10 @@ class ERM(Algorithm):
 
     def condition(self, unlabelled: Support) -> Predictor:
         """The predictor before any calibration."""
+        return self.unadapted()
+
+    def unadapted(self) -> Predictor:
+        """The control: what it predicts for a domain that it has seen nothing of."""
         return Predictor(self.predicting, self.settings)
 
     @property

@@ -1,0 +1,153 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from helpers import ALGORITHMS, TINY, assert_same_tensors, flipping_domains, prepared, records_of, save_npz
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from domainbed_daerm import DaermError, DAMatch, load
+from domainbed_daerm.data.splits import holdout
+from domainbed_daerm.data.support import Support
+from domainbed_daerm.method import moments
+from domainbed_daerm.method.calibration import Calibration
+from domainbed_daerm.method.classes import discriminant
+
+
+def norms_network():
+    layers = [layer for _ in range(4) for layer in (nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.Tanh())]
+    for norm in layers[1::3]:
+        for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+            nn.init.uniform_(tensor, 0.5, 1.5)
+    return nn.Sequential(*layers).eval().requires_grad_(False)
+
+
+def test_the_moment_step_is_its_formula_at_each_early_norm_in_turn():
+    network, old, new = norms_network(), torch.randn(300, 3, 4, 4), 2 * torch.randn(400, 3, 4, 4) + 1
+    known, expected, share = old, new, 0.5 * 400 / 404
+    for number, layer in enumerate(network):
+        if number in (1, 4):
+            (s0, m0), (s, m) = (torch.std_mean(x, (0, 2, 3), unbiased=False, keepdim=True) for x in (known, expected))
+            expected = m0 + (expected - m0.lerp(m, share)) * s0 / s0.lerp(s, share)
+        known, expected = layer(known), layer(expected)
+    reference = moments.measure(network, old.split(64))
+    for size, tolerance in ((400, 1e-5), (64, 0.01)):  # in batches, the first ones meet norms that are not yet settled
+        moments.match(matched := copy.deepcopy(network), new.split(size), reference)
+        torch.testing.assert_close(matched(new), expected, atol=tolerance, rtol=0)
+    assert (network(new) - expected).abs().max() > 0.02
+
+
+@given(st.integers(1, 30), st.integers(2, 5), st.integers(0, 1000))
+def test_the_class_step_is_em_written_out(count, classes, seed):
+    rng = np.random.default_rng(seed)
+    x, logits, mix = (
+        rng.normal(size=(count + 4, 3)),
+        rng.normal(size=(count + 4, classes)),
+        rng.dirichlet([5] * classes),
+    )
+    z, added, floor = x - x.mean(0), 0, 2 + 0.05 * len(x) / classes
+    for _ in range(5):
+        p = torch.tensor(logits + added).softmax(1).numpy()
+        means = [p[:, c] @ z / (p[:, c].sum() + 2) for c in range(classes)]
+        spread = sum(p[i, c] * np.outer(z[i] - m, z[i] - m) for i in range(len(z)) for c, m in enumerate(means)) / len(
+            z
+        )
+        inverse = np.linalg.inv(spread + 4 * np.trace(spread) / 3 * np.eye(3))
+        added = np.stack([z @ inverse @ m - m @ inverse @ m / 2 for m in means], 1)
+        added += 0.75 * np.log((p.sum(0) + floor) / (len(z) * mix + floor))
+    weight, bias = discriminant(*map(torch.tensor, (x, logits, mix)))
+    np.testing.assert_allclose(x @ weight.numpy().T + bias.numpy(), added, atol=1e-4)
+
+
+def clusters(shift, size=300):
+    y = torch.arange(size) % 3
+    return 3 * torch.eye(8)[y] + 0.6 * torch.randn(size, 8) + shift, y
+
+
+def test_it_mends_a_shift_and_backs_off_where_the_support_tells_little():
+    domains = [clusters(0.2 * torch.randn(8)) for _ in range(4)]
+    fitted = {}
+    for name in ("ERM", "DAMatch"):
+        fitted[name] = prepared(ALGORITHMS[name]((8,), 3, 4, TINY | {"weight_average": True}), [x for x, _ in domains])
+        for _ in range(100):
+            fitted[name].update(domains)
+
+    def gain(x, y, support):
+        erm, ours = ((a.eval().adapt(Support([support]))(x).argmax(1) == y).float().mean() for a in fitted.values())
+        return ours - erm
+
+    x, y = clusters(1.5 * (torch.eye(8)[0] - torch.eye(8)[1]), 900)
+    assert gain(x[300:], y[300:], x[:300]) > 0.03
+    x, y = clusters(0.2 * torch.randn(8), 900)
+    for rows in (y == 0, y < 2):
+        assert gain(x[rows][100:], y[rows][100:], x[rows][:100]) > -0.01
+    for support in (x[:1], x[:1].repeat(2, 1), x[:4]):
+        assert gain(x, y, support) > -0.01
+    assert fitted["DAMatch"].adapt(Support([x + 300])).standardised.abs().max() < 0.1
+
+
+def test_a_support_of_any_size_is_sampled_evenly_and_read_once():
+    rows = torch.cat(list(Support(iter(torch.arange(50_000.0)[:, None].split(64))).sample(500)))
+    assert len(rows.unique()) == 500 and rows.mean() == pytest.approx(25_000, rel=0.08) == rows[:250].mean()
+    for batches, message in (([], "at least one input"), ([torch.full((2, 8), torch.nan)], "not finite")):
+        with pytest.raises(DaermError, match=message):
+            DAMatch((8,), 2, 2, TINY).adapt(Support(batches))
+
+
+IMAGES = [
+    TensorDataset(torch.rand(20, 3, 32, 32, generator=torch.Generator().manual_seed(i)) + i / 2, torch.arange(20) % 2)
+    for i in range(3)
+]
+QUICK = {"proto_steps": 1, "proto_batch_size": 2, "batch_size": 4}
+
+
+def test_calibrating_leaves_training_alone_and_takes_at_most_three_passes():
+    batches, weights = [[t[:4] for t in domain.tensors] for domain in IMAGES[:2]], []
+    for calibrate in ("none", "both"):
+        torch.manual_seed(0)
+        algorithm = prepared(DAMatch((3, 32, 32), 2, 2, QUICK | {"calibrate": calibrate}), [x for x, _ in batches])
+        for _ in range(2):
+            algorithm.train().update(batches)
+            algorithm.eval().adapt(Support([IMAGES[2].tensors[0]]))
+        weights.append({k: v for k, v in algorithm.state_dict().items() if not k.startswith("calibration.")})
+    assert_same_tensors(*weights)
+    seen = []
+    with nn.modules.module.register_module_forward_pre_hook(lambda layer, x: seen.append((type(layer), x[0]))):
+        predictor = algorithm.adapt(Support([x := IMAGES[2].tensors[0]]))
+    assert sum(len(x) for kind, x in seen if kind.__name__ == "WideResNet") == 3 * 20
+    torch.testing.assert_close(predictor.folded()(x), predictor(x), atol=1e-4, rtol=1e-4)
+    assert not torch.equal(predictor.network.featurizer(x), algorithm.average.featurizer(x))
+
+
+@pytest.mark.parametrize("driver, name", [("stock", "DAMatch"), ("own", "DAMatch"), ("own", "ERM")])
+def test_records_and_the_saved_model_see_the_same_calibrated_network(
+    request, daerm, tmp_path, monkeypatch, driver, name
+):
+    made, forward, hparams = [], Calibration.forward, QUICK | {"calibrate": "both"}
+    (x, _), (scored, support) = IMAGES[0].tensors, holdout(20, 0.2, 0, 0)
+
+    def noting(self, predictor, unlabelled):
+        made.append(
+            (torch.cat(list(unlabelled)).cpu(), (calibrated := forward(self, predictor, unlabelled)).folded().cpu())
+        )
+        return calibrated
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Calibration, "forward", noting)
+        if driver == "stock":
+            run = request.getfixturevalue("stock_train")(IMAGES, name, hparams, steps=1)
+        else:
+            options = ["--algorithm", name, "--test_envs", "d0", "--steps", 1, "--hparams", hparams]
+            daerm("train", save_npz(tmp_path / "d.npz", IMAGES), *options, "--output_dir", run := tmp_path / "run")
+    assert torch.equal(made[0][0], x[support]) and {len(inputs) for inputs, _ in made} == {4, 16}
+    torch.testing.assert_close(load(run).adapt(x[support])(x[scored]), made[0][1](x[scored]), atol=1e-3, rtol=1e-3)
+
+
+def test_domainbeds_own_erm_ignores_the_setting(stock_train):
+    domains = flipping_domains([0, 1, 0])
+    plain, asked = (stock_train(domains, "ERM", TINY | given) for given in ({}, {"calibrate": "both"}))
+    assert records_of(plain)[-1]["env0_in_acc"] == records_of(asked)[-1]["env0_in_acc"]
+    assert load(asked).trained.calibration is None
