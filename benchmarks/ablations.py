@@ -31,13 +31,18 @@ from domainbed_daerm.storage.atomic import replacing, write_text
 
 METHODS = ("ERM", "MMD", "CORAL", "DAERM")
 SOURCES = ("none", "random", "mean", "softmax", "prototype")
+UNMENDED = {"centred_scale": None, "proto_sketch": 0, "virtual_domains": 0, "proto_redraw": 0, "weight_average": False}
 Point = tuple[str, str, Any, PaperLongTail, dict[str, Any]]  # experiment, algorithm, its x, the data and the settings
 
 
 def points(base: PaperLongTail, args: argparse.Namespace) -> list[Point]:
     found: list[Point] = []
     for source in SOURCES:
-        found.append(("Table 3", "DAERM", source, base, {} if source == "prototype" else {"proto_source": source}))
+        # Without the sketch that small networks get, the rows differ in their embedding alone.
+        found.append(("Table 3", "DAERM", source, base, {"proto_source": source, "proto_sketch": 0}))
+    found.append(("Table 3", "DAERM", "constant", base, {"proto_scale": 0, "proto_steps": 0}))
+    found.append(("Table 3", "DAERM", "unmended", base, UNMENDED))
+    found.append(("Table 3", "DAERM", "defaults", base, {}))
     for count in args.proto_domains:
         found.append(("domains per step", "DAERM", count, base, {} if count == 4 else {"proto_domains": count}))
     for name in METHODS:

@@ -19,7 +19,7 @@ from domainbed_daerm.settings.reading import Reading
 from domainbed_daerm.storage import catalog, tensors
 from domainbed_daerm.storage.home import home
 
-V1 = ROOT / "tests/fixtures/v1"
+V1, V2 = ROOT / "tests/fixtures/v1", ROOT / "tests/fixtures/v2"
 MODELS = ["DAERM.safetensors", "DAERMPlus.safetensors", "ERM.safetensors", "DACORAL.pkl", "DAERMPlus.pkl"]
 MODELS += ["centred.safetensors"]
 
@@ -29,10 +29,23 @@ def logits_of(path):
     return load(path).adapt(x)(x)[:3]
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_stored_models_still_predict_the_same(name):
-    expected = torch.tensor(json.loads((V1 / "logits.json").read_text())[name])
-    torch.testing.assert_close(logits_of(V1 / name), expected, atol=1e-4, rtol=1e-4)
+@pytest.mark.parametrize(
+    "path", [*(V1 / name for name in MODELS), *sorted(V2.glob("[DE]*.*"))], ids=lambda p: f"{p.parent.name}/{p.name}"
+)
+def test_stored_models_still_predict_the_same(path):
+    expected = torch.tensor(json.loads(path.with_name("logits.json").read_text())[path.name])
+    torch.testing.assert_close(logits_of(path), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_dataset_entry_and_unfinished_run_of_version_2_still_work(daerm, tmp_path, monkeypatch):
+    shutil.copytree(V2, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(V2 / "datasets", home() / "datasets")
+    shutil.copy(V1 / "data.npz", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert "d2" in daerm("dataset", "show", "Flips") and catalog.entries()["Flips"].reading["allow_suspect"]
+    assert "Resuming at step 11" in daerm("train", "--config", "job.json", "--output_dir", "unfinished")
+    unbroken = json.loads((V2 / "logits.json").read_text())["last loss"]
+    assert records_of(tmp_path / "unfinished")[-1]["loss"] == pytest.approx(unbroken, rel=1e-3)
 
 
 def test_a_stored_dataset_entry_and_unfinished_run_still_work(daerm, tmp_path, monkeypatch):
@@ -48,8 +61,9 @@ def test_a_stored_dataset_entry_and_unfinished_run_still_work(daerm, tmp_path, m
     assert records[-1]["hparams"]["proto_redraw"] == 16
 
 
-def test_stored_features_keep_their_names_order_and_backbone():
-    dataset = read_arrays(V1 / "features.npz", Settings(), Reading())
+@pytest.mark.parametrize("folder", [V1, V2], ids=["v1", "v2"])
+def test_stored_features_keep_their_names_order_and_backbone(folder):
+    dataset = read_arrays(folder / "features.npz", Settings(), Reading())
     assert (dataset.names, dataset.classes) == (["z", "a"], ["dog", "cat"])
     assert dataset.preprocessing.backbone == "resnet18.a1_in1k"
     assert [domain.labels.tolist() for domain in dataset.domains] == [[1, 0], [1]]
