@@ -9,7 +9,7 @@ import pytest
 from helpers import ROOT
 
 import domainbed_daerm
-from domainbed_daerm import DAERM, DAERMPlus
+from domainbed_daerm import DAERM, DAERMPlus, DAMatch
 from domainbed_daerm.cli import build_parser
 from domainbed_daerm.data.text import read_config
 from domainbed_daerm.settings.declared import DECLARED
@@ -57,6 +57,7 @@ def settings_row(name):
     setting = DECLARED[name]
     general = {"small": setting.default_for(pretrained=False)} if setting.small is not ... else {}
     tables = {"small DA": DAERM.small_defaults, "plus": DAERMPlus.defaults, "small plus": DAERMPlus.small_defaults}
+    tables |= {"match": DAMatch.defaults, "small match": DAMatch.small_defaults}
     others = general | {label: table[name] for label, table in tables.items() if name in table}
     default = "; ".join([shown(setting.default), *(f"{label}: {shown(value)}" for label, value in others.items())])
     return f"| `{name}` | {default} | {setting.in_words()} | {setting.meaning} | {setting.source} |"
