@@ -84,7 +84,8 @@ def timed_job(data: Path, given: dict[str, Any], part: tuple[Any, ...]) -> tuple
         for loader in loaders:
             misc.accuracy(algorithm, loader, None, DEVICE)
 
-    return per_step, seconds(evaluate, 1, DEVICE == "cuda") * IMAGES / sum(map(len, splits))
+    # Several passes, since the workers decode more than one of these small splits ahead.
+    return per_step, seconds(evaluate, *((6, 2) if DEVICE == "cuda" else (1, 0))) * IMAGES / sum(map(len, splits))
 
 
 def host_work(data: Path) -> list[list[str]]:
@@ -122,6 +123,7 @@ def main() -> None:
     args = parser.parse_args()
     use_domainbed()
     warnings.filterwarnings("ignore", "This DataLoader will create")
+    warnings.filterwarnings("error", "`fast` goes on without")  # or an eager run would be timed as a graph
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False  # as DomainBed sets them
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["DAERM_HOME"] = scratch

@@ -70,7 +70,7 @@ def _jobs(args: argparse.Namespace) -> list[Job]:
     options = {name: getattr(args, name) for name in ("steps", "checkpoint_freq", "skip_unreadable", "device")}
     options |= Reading.among(vars(args)).options() | {"hparams": parse_json_object(args.hparams, "--hparams")}
     job = Job.read({"data": data, "output_dir": str(args.output_dir), "algorithm": names[-1], **options})
-    prepared = prepare(job, ALONE, None)
+    prepared = prepare(dataclasses.replace(job, device="cpu"), ALONE, None)  # the GPU is the runs'
     count = len(prepared.dataset.domains)
     if min(count, args.groups) < 2:
         raise DaermError(

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from ..core.errors import DaermError
 from ..plugin import hook
@@ -112,7 +113,7 @@ def _weights(args: argparse.Namespace) -> Iterator[Finding]:
 def _fast() -> Iterator[Finding]:
     import torch
 
-    from ..networks.fast import PATIENCE, FastForward, uses_bf16
+    from ..networks.fast import PATIENCE, accelerate, uses_bf16
     from ..networks.small import WideResNet
 
     stores, folder = list(cache_folder().glob("*.images")), cache_folder()
@@ -130,10 +131,10 @@ def _fast() -> Iterator[Finding]:
     card, precision = torch.cuda.get_device_properties(device), "bfloat16" if uses_bf16(None, device) else "float32"
     found = f"{torch.cuda.device_count()} x {card.name}, {card.total_memory / 1e9:.0f} GB"
     yield "ok", f"`fast` runs in {precision} on {found}. `parallel` shares a card by its jobs' measured memory.", ""
-    forward = FastForward(WideResNet(3).to(device), None)
+    network: Any = accelerate(WideResNet(3).to(device), None)
     for _ in range(PATIENCE + 2):
-        forward(torch.rand(8, 3, 32, 32, device=device)).sum().backward()
-    if any(forward.recordings.values()):
+        network(torch.rand(8, 3, 32, 32, device=device)).sum().backward()
+    if any(network.forward.recordings.values()):
         yield "ok", "A replayed CUDA graph gives the outputs and gradients of an eager step.", ""
     else:
         yield (

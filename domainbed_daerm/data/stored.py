@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ..storage.fingerprints import files_digest
 from ..storage.image_store import open_store
 from . import augmentation
 from .domains import Dataset
@@ -74,11 +74,14 @@ class StoredImages(ImageFiles):
     def digest(self, by_name: bool = False) -> str:
         if by_name or self.by_name:
             return super().digest(by_name=True)
-        digest = hashlib.sha256(f"stored {self.preprocessing} {self.preprocessing.normalised} {self.augment}".encode())
-        for number in self._numbers(np.arange(len(self))):
-            digest.update(self.store.pixels[number].data)
-        digest.update(self.store.sizes[self._numbers(np.arange(len(self)))].tobytes())
-        return digest.hexdigest()
+
+        def content(path: str) -> bytes:
+            return b"".join(part[self.store.numbers[path]].tobytes() for part in (self.store.pixels, self.store.sizes))
+
+        reader = (
+            f"{self.store.opener.__name__} stored {self.preprocessing} {self.preprocessing.normalised} {self.augment}"
+        )
+        return files_digest(list(self.rows), content, reader)
 
     def _numbers(self, indices: np.ndarray) -> np.ndarray:
         return np.array([self.store.numbers[path] for path in self.rows[indices]], dtype=np.int64)

@@ -19,13 +19,18 @@ class Command:
     line: str
 
     @cached_property
-    def arguments(self) -> list[str] | None:
-        """The arguments of DomainBed's train script, if the command is a plain call of it."""
+    def call(self) -> list[str] | None:
+        """The module and its arguments, if the command is a plain call of either driver."""
         with suppress(ValueError):
             words = shlex.split(self.line)
-            if words[:3] == ["python", "-m", TRAIN_MODULE] and shlex.join(words) == self.line:
-                return words[3:]
+            if (words[:3] == ["python", "-m", TRAIN_MODULE] or self.is_own_training) and shlex.join(words) == self.line:
+                return words[2:]
         return None
+
+    @property
+    def arguments(self) -> list[str] | None:
+        """Those of DomainBed's train script."""
+        return self.call[1:] if self.call and not self.is_own_training else None
 
     @cached_property
     def flags(self) -> dict[str, str]:

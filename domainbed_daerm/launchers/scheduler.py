@@ -31,7 +31,7 @@ from ..plugin.registration import register
 from ..plugin.sizing import rows_per_step
 from .attempt import Attempt
 from .cards import Cards
-from .commands import LOG_NAME, TRAIN_MODULE, Command, how_to_go_on, in_two_waves, last_error, log_tail, report_failures
+from .commands import LOG_NAME, Command, how_to_go_on, in_two_waves, last_error, log_tail, report_failures
 from .machine import Slot, gpus_here, slots_for
 
 _OUT_OF_MEMORY = re.compile("out of memory|not enough memory|_ALLOC_FAILED")
@@ -151,13 +151,14 @@ def _be_the_job(job: Command, slot: Slot, log: Path, scheduler: int, scratch: Pa
         os.dup2(output, 2)
         os.environ.update(slot.environment())
         code = _run(job, slot)
-        if torch.cuda.is_initialized() and (peak := torch.cuda.max_memory_reserved()):
-            (scratch / f"{os.getpid()}.peak").write_text(str(peak))
     except SystemExit as stop:
         code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
     except BaseException:
         traceback.print_exc()
     finally:
+        with suppress(Exception):
+            if torch.cuda.is_initialized() and (peak := torch.cuda.max_memory_reserved()):
+                (scratch / f"{os.getpid()}.peak").write_text(str(peak))
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
@@ -167,15 +168,15 @@ def _be_the_job(job: Command, slot: Slot, log: Path, scheduler: int, scratch: Pa
 def _run(job: Command, slot: Slot) -> int:
     # macOS's system libraries do not survive a fork, nor does CUDA if an import has touched it.
     can_stay = sys.platform == "linux" and (slot.gpu is None or _sees_one_gpu())
-    if job.arguments is None or not can_stay:
+    if job.call is None or not can_stay:
         code = subprocess.call(job.shell_command, shell=True)
         if code < 0 or code == 128 + signal.SIGKILL:  # the second is how a shell reports a killed child
             os.kill(os.getpid(), abs(code) % 128)
         return code
     torch.set_num_threads(slot.threads)
     reuse_freed_memory()
-    sys.argv = [TRAIN_MODULE, *job.arguments]
-    runpy.run_module(TRAIN_MODULE, run_name="__main__", alter_sys=True)
+    sys.argv = list(job.call)
+    runpy.run_module(job.call[0], run_name="__main__", alter_sys=True)
     return 0
 
 
@@ -210,7 +211,8 @@ def main() -> None:
     gc.freeze()  # or each job's collector would touch, and so copy, every page of the imports
     with tempfile.TemporaryDirectory() as scratch:
         cards = Cards(
-            {} if os.environ.get("DAERM_JOBS") else gpus, functools.cache(lambda job: rows_per_step(job.flags))
+            {} if os.environ.get("DAERM_JOBS") else gpus,
+            functools.cache(lambda job: rows_per_step(job.flags) if job.arguments else 1),
         )
         scheduler = Scheduler(jobs, slots, cards, Path(scratch), request["parent"])
         scheduler.run()

@@ -1,7 +1,9 @@
 """Capturing CUDA graphs: the only code of `fast` that cannot run on a CPU. The tests put a stand-in in its place."""
 
+import gc
 import inspect
 import os
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -24,11 +26,13 @@ def capture(stages: list[Callable[[], None]]) -> list[Replay]:
     options: dict[str, Any] = {"pool": pool, "stream": side}
     if "capture_error_mode" in inspect.signature(torch.cuda.graph).parameters:
         options["capture_error_mode"] = "thread_local"  # other threads, such as NCCL's, may go on calling CUDA
+    gc.collect()  # freeing a dead graph during a capture would break it
     try:
         torch.cuda.synchronize()
         with torch.cuda.stream(side):
-            for stage in stages * 3:  # cuDNN sets itself up in the first calls, which cannot be captured
+            for stage in stages * 2:  # cuDNN sets itself up in the first calls, which cannot be captured
                 stage()
+            _refuse_waits(stages)
         torch.cuda.synchronize()
         for graph, stage in zip(graphs, stages):
             with torch.cuda.graph(graph, **options):
@@ -42,13 +46,28 @@ def capture(stages: list[Callable[[], None]]) -> list[Replay]:
     return [graph.replay for graph in graphs]
 
 
+def _refuse_waits(stages: list[Callable[[], None]]) -> None:
+    """A stage that waits for the device is better found before a capture, which it would leave broken."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for stage in stages:
+                stage()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+
+
 def _recover(stream: Any) -> None:
     """A failed capture leaves its stream current, and the generator in capture mode until another one ends."""
     try:
         torch.cuda.set_stream(stream)
-        probe = torch.zeros(1, device="cuda")
-        with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
+        probe, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin()
             probe.add_(1)
+            graph.capture_end()
         probe.normal_().item()
     except RuntimeError as error:
         raise DaermError(f"A failed graph capture left the GPU unusable ({error}). Set DAERM_GRAPHS=0.") from error

@@ -1,7 +1,7 @@
 """How `fast` runs a backbone: channels-last, folded, in bfloat16, and replayed where that is safe."""
 
-import copy
 import itertools
+import weakref
 from collections import Counter
 from typing import Any
 
@@ -41,15 +41,20 @@ class FastForward:
     """Takes the place of one network's `forward`."""
 
     def __init__(self, network: nn.Module, bf16: bool | None, pairs: list[tuple[str, str]] | None = None) -> None:
-        self.network, self.bf16 = network, bf16
+        # Weakly, or the copies that MLDG and Fish make in each step would hold GPU memory until a garbage collection.
+        self._network, self.bf16 = weakref.ref(network), bf16
         self.pairs = foldable_pairs(network) if pairs is None else pairs
         self.recordings: dict[Any, list[Recording]] = {}  # by kind of call; several, if forwards overlap
         self.calls: Counter[Any] = Counter()
         self.places: Any = None
         self.may_record = True
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "FastForward":
-        return FastForward(copy.deepcopy(self.network, memo), self.bf16, self.pairs)
+    @property
+    def network(self) -> Any:
+        return self._network()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FastForward, (self.network, self.bf16, self.pairs)  # a copy of the network gets no recordings
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.may_record and cuda_graphs.can_capture(x.device) and not x.requires_grad:
@@ -63,9 +68,9 @@ class FastForward:
 
     def run(self, x: Tensor, fold: bool = True) -> Tensor:
         x = x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
-        precision = torch.autocast(x.device.type, torch.bfloat16, True, cache_enabled=False)
-        if not uses_bf16(self.bf16, x.device):
-            precision = torch.autocast(x.device.type, enabled=False)
+        # Older torches refuse the very name of bfloat16 on a card that lacks it.
+        options: Any = {"dtype": torch.bfloat16} if uses_bf16(self.bf16, x.device) else {"enabled": False}
+        precision = torch.autocast(x.device.type, cache_enabled=False, **options)
         with precision, folded(self.network, self.pairs if fold else []):
             return at_least_float32(type(self.network).forward(self.network, x))
 

@@ -29,7 +29,7 @@ from . import bridge
 from .bridge import Environment
 from .fit import imported_package, misfit
 from .hparams_registry import fit_defaults_to_network
-from .inputs import inputs_of, is_random, labels_of
+from .inputs import inputs_of, is_random, labels_of, training_inputs_of
 from .networks import record_normalisation
 
 
@@ -64,7 +64,7 @@ class Bridged(ERM):
             self.check_count(minibatches)
             self._environments = bridge.training_environments(minibatches)
             if self._environments and self.calibration is not None:
-                sources = [inputs_of(env.in_split, env) for env in self._environments]
+                sources = training_inputs_of(self._environments)
                 self.training_inputs = Feed(sources, device_of(self.network), self._environments[0].workers)
             if self._environments and not self.status.pretrained:
                 self._prepare_on(self._environments)
@@ -119,7 +119,7 @@ class Bridged(ERM):
             and not self.is_pretrained_on(self.input_shape, self.hparams)
         ):
             print(f"Warning: proto_lr={settings.proto_lr} is for pretrained backbones. This one needs about 1e-3.")
-        sources = [inputs_of(env.in_split, env, settings.proto_augmented) for env in environments]
+        sources = training_inputs_of(environments, settings.proto_augmented)
         if not settings.proto_augmented and is_random(sources[0]):
             warn("This dataset has random transforms that the plugin cannot turn off, so prototypes see them too.")
         labels = [labels_of(env.in_split) for env in environments] if self.prepares_on_labels else []

@@ -21,9 +21,15 @@ from .datasets import DomainView
 from .loaders import stored_domain
 
 
-def inputs_of(split: Any, environment: Environment, always_augmented: bool = False) -> Inputs:
+def training_inputs_of(environments: list[Environment], always_augmented: bool = False) -> list[Inputs]:
+    """For one feed, whose sources must all be in a store or none."""
+    stored = all(stored_domain(env.in_split) for env in environments)
+    return [inputs_of(env.in_split, env, always_augmented, stored) for env in environments]
+
+
+def inputs_of(split: Any, environment: Environment, always_augmented: bool = False, stored: bool = True) -> Inputs:
     """The cheapest reader that is sure to give what `split[i][0]` gives."""
-    if (domain := stored_domain(split)) and not always_augmented:
+    if stored and (domain := stored_domain(split)) and not always_augmented:
         return domain.inputs
     whole, plain = environment.whole, split if always_augmented else unaugmented(split)
     if hasattr(split, "keys") and hasattr(split, "underlying_dataset") and split.underlying_dataset is whole:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from ..method.algorithms.registry import registered
 from ..settings.declared import ANY_JOB, DECLARED, names_in
-from .variants import INCIDENTAL, name_in
+from .variants import INCIDENTAL, given_in, name_in
 
 JOB = ["dataset", "algorithm", "trial", "test_envs", "draw"]
 _NEVER_SEARCHED = ("freeze_bn", "data_augmentation", "class_balanced", "resnet18", "resnet50_augmix", "vit")
@@ -41,6 +41,21 @@ def doubts_about_pooling(runs: pd.DataFrame) -> Iterator[tuple[list[str], str]]:
                 list(group["run"]),
                 f"The runs of {algorithm} on {dataset} differ in {', '.join(names)}, and are pooled.",
             )
+    firsts = {(row.dataset, row.algorithm): row.record for row in runs.itertuples()}
+    for (dataset, algorithm, baseline), group in runs.groupby(["dataset", "algorithm", "baseline"]):
+        if (theirs := firsts.get((dataset, baseline))) and (names := _unlike(firsts[dataset, algorithm], theirs)):
+            yield (
+                list(group["run"]),
+                f"{algorithm} and its baseline {baseline} on {dataset} differ in {', '.join(names)}.",
+            )
+
+
+def _unlike(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
+    """What was given to one of two runs, and makes it another task or budget."""
+    flags = [name for name in ("steps", "epochs", *_FLAGS[:-1]) if ours["args"].get(name) != theirs["args"].get(name)]
+    a, b = (given_in(record["args"]) for record in (ours, theirs))
+    shared = {*names_in(ANY_JOB), *_NEVER_SEARCHED, "batch_size"} - INCIDENTAL
+    return [f"--{name}" for name in flags] + sorted(name for name in shared if a.get(name) != b.get(name))
 
 
 def _other_settings(algorithm: str, runs: pd.DataFrame) -> list[str]:

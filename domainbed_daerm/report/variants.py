@@ -26,12 +26,18 @@ def labelled(runs: Sequence[dict[str, Any]]) -> list[tuple[str, str | None]]:
         shown = ", ".join(f"{key}={fixed[key]}" for key in telling(dataset, name) if key in fixed)
         return f"{name} ({shown})" if shown else name
 
+    def nearest(dataset: str, name: str, fixed: Fixed) -> str:
+        """The variant that differs least, and of those the plainest."""
+        tables = variants.get((dataset, name)) or [fixed]
+        return label(dataset, name, min(tables, key=lambda t: (len(t.items() ^ fixed.items()), len(t), str(t))))
+
     baselines = {name: kind.baseline for name, kind in registered().items() if name != kind.baseline}
     labels = []
     for args in runs:
         dataset, name, fixed = args["dataset"], args["algorithm"], _fixed(args)
-        baseline = label(dataset, baselines[name], fixed) if name in baselines else None
-        labels.append((label(dataset, name, fixed), baseline))
+        labels.append(
+            (label(dataset, name, fixed), nearest(dataset, baselines[name], fixed) if name in baselines else None)
+        )
     return labels
 
 

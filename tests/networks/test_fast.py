@@ -1,6 +1,7 @@
 """The fast backbone. CUDA graphs have a stand-in that, like them, replays kernels into the same buffers."""
 
 import copy
+import weakref
 
 import pytest
 import timm
@@ -276,3 +277,8 @@ def test_every_algorithm_of_domainbed_gets_the_same_gradients(domainbed, graphs,
     finally:
         torch.set_default_dtype(torch.float32)
     assert len(names) > 30 and set(names) - replayed == {"ARM"}  # whose backbone's input needs a gradient
+
+
+def test_a_copy_is_freed_as_soon_as_it_is_dropped():
+    network = fast.accelerate(small(), False)
+    assert weakref.ref(copy.deepcopy(network))() is None and network(inputs()).shape == (5, 6)

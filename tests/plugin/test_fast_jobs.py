@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import timm
 import torch
+import torchvision.transforms.functional as TF
 from helpers import assert_same_tensors, image_tree, records_of
 from safetensors.torch import save_file
 from torchvision import transforms
 
 from domainbed_daerm import load
 from domainbed_daerm.core.unpickling import read_torch_file
+from domainbed_daerm.data.splits import holdout
 from domainbed_daerm.storage.home import cache_folder
 
 
@@ -42,13 +44,14 @@ def test_a_transform_that_we_do_not_know_keeps_its_loader(domainbed, stock_train
     class Upended(domainbed.datasets.PACS):
         def __init__(self, *args):
             super().__init__(*args)
-            for folder in self.datasets:
-                folder.transform.transforms.insert(0, transforms.RandomVerticalFlip())
+            self.datasets[2].transform = transforms.Compose([TF.vflip, self.datasets[0].transform])
 
     monkeypatch.setattr(domainbed.datasets, "Upended", Upended, raising=False)
-    monkeypatch.setattr("domainbed_daerm.plugin.bridge.Batches", None)
     with pytest.warns(UserWarning, match="keeps its own loader"):
-        stock_train("Upended", "ERM", pacs | {"fast": True}, data_dir=tmp_path, steps=1)
+        run = stock_train("Upended", "DAERM", pacs | {"fast": True, "proto_steps": 0}, data_dir=tmp_path, steps=1)
+    encoder, folder = load(run).trained.encoder, Upended(str(tmp_path), [0], {"data_augmentation": True})[2]
+    x = torch.stack([folder[row][0] for row in holdout(10, 0.2, 0, 2)[0]])
+    torch.testing.assert_close(encoder.prototypes[1], next(encoder.embed([x])).mean(0), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["ERM", "DACORAL"])

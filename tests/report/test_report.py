@@ -255,3 +255,9 @@ def test_a_winners_config_and_a_runs_own_command_repeat_it(daerm, stock_train, t
         shutil.rmtree("repeated-run")
     commit = subprocess.run(["git", "-C", CHECKOUT, "rev-parse", "HEAD"], capture_output=True, text=True).stdout.strip()
     assert (json.loads((run / "provenance.json").read_text())["domainbed_commit"] or "").startswith(commit)
+
+
+def test_a_gain_over_a_baseline_with_another_budget_is_marked(daerm, tmp_path):
+    for run in write_sweep(tmp_path, pairs=False).glob("DAERM*"):
+        edit(run, lambda rs: [r | {"args": r["args"] | {"steps": 3, "hparams": '{"backbone": "b"}'}} for r in rs])
+    assert "DAERM and its baseline ERM on PACS differ in --steps, backbone" in daerm("report", tmp_path)
