@@ -85,7 +85,8 @@ def test_it_mends_a_shift_and_backs_off_where_the_support_tells_little():
     for rows in (y == 0, y < 2):
         assert gain(x[rows][100:], y[rows][100:], x[rows][:100]) > -0.01
     for support in (x[:1], x[:1].repeat(2, 1), x[:4]):
-        assert gain(x, y, support) > -0.01
+        ours, plain = fitted["DAMatch"].adapt(Support([support])), fitted["DAMatch"].unadapted()
+        assert (ours(x).argmax(1) == plain(x).argmax(1)).float().mean() > 0.99
     assert fitted["DAMatch"].adapt(Support([x + 300])).standardised.abs().max() < 0.1
 
 

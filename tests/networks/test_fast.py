@@ -281,4 +281,5 @@ def test_every_algorithm_of_domainbed_gets_the_same_gradients(domainbed, graphs,
 
 def test_a_copy_is_freed_as_soon_as_it_is_dropped():
     network = fast.accelerate(small(), False)
-    assert weakref.ref(copy.deepcopy(network))() is None and network(inputs()).shape == (5, 6)
+    dropped = weakref.ref(copy.deepcopy(network))
+    assert dropped() is None and network(inputs()).shape == (5, 6)

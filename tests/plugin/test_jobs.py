@@ -64,7 +64,9 @@ def test_prototypes_come_from_the_right_splits(stock_train, domainbed, monkeypat
         out_split, in_split = misc.split_dataset(domain, 40, misc.seed_hash(2, env))
         x = domain.tensors[0][(out_split if env == 1 else in_split).keys]
         for prototype in (used[env], used[3 + env]):
-            torch.testing.assert_close(prototype, encoder.standardise(encoder.embedding(x).mean(0)), atol=1e-3, rtol=0)
+            torch.testing.assert_close(
+                prototype, encoder.standardise(next(encoder.embed([x])).mean(0)), atol=1e-3, rtol=0
+            )
 
 
 def test_a_hit_a_miss_and_no_cache_give_the_same_records(stock_train, monkeypatch):

@@ -121,7 +121,12 @@ def test_a_stop_before_any_write_resumes_to_the_same_end(data, tmp_path, monkeyp
         train(folder, None)
         assert records_of(folder) == records_of(tmp_path / "whole")
         assert_same_tensors(*(read_tensors(f / "model.safetensors", "model")[0] for f in (folder, tmp_path / "whole")))
-        assert sorted(path.name for path in folder.iterdir()) == ["done", "model.safetensors", "results.jsonl"]
+        assert sorted(path.name for path in folder.iterdir()) == [
+            "done",
+            "model.safetensors",
+            "provenance.json",
+            "results.jsonl",
+        ]
 
 
 def test_runs_are_never_replaced_unasked(daerm, data, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from .daerm import DAERM
 from .registry import register_algorithm
 
 _REACH = 1.5  # times the length of the training prototypes
+_ENOUGH_POINTS = 8
 
 
 @register_algorithm
@@ -26,7 +27,7 @@ class DAMatch(DAERM):
     small_defaults = {"proto_steps": 300, "proto_dim": None, "proto_sketch": 1.5, "virtual_domains": 0.75}
 
     def condition(self, unlabelled: Support) -> Predictor:
-        """A prototype fades towards the centre if it lies past the training ones' reach, or rests on fewer points."""
+        """A prototype fades towards the centre if it lies past the training ones' reach, or rests on few points."""
         predictor, encoder = super().condition(unlabelled), getattr(self, "encoder", None)
         if predictor.standardised is None or encoder is None:
             return predictor
@@ -34,5 +35,5 @@ class DAMatch(DAERM):
         reach = _REACH * longest.clamp(min=(self.settings.spread or 0) * encoder.width**0.5)
         kept = torch.nan_to_num(reach / predictor.standardised.norm(), nan=1).clamp(max=1).square()
         if predictor.prototype is not None:
-            kept = kept * min(predictor.prototype.count / max(self.settings.proto_redraw, 1), 1)
+            kept = kept * min(predictor.prototype.count / _ENOUGH_POINTS, 1)
         return dataclasses.replace(predictor, standardised=kept * predictor.standardised)
