@@ -141,7 +141,7 @@ def draw(results: pd.DataFrame, job: Job, path: Path) -> None:
     owner = np.arange(len(places)) // 5
     for marker, chosen in (("o", owner < model.trained.num_domains), ("x", owner >= model.trained.num_domains)):
         chart.scatter(*places[chosen].T, c=owner[chosen] % 20, cmap="tab20", vmin=0, vmax=19, s=14, marker=marker)
-    chart.set(xlabel="t-SNE of prototypes; x: unseen domains", xticks=[], yticks=[])
+    chart.set(xlabel="prototypes, t-SNE; x: unseen", xticks=[], yticks=[])
     figure.savefig(path)
 
 
