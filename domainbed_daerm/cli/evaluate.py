@@ -44,12 +44,12 @@ def run(args: argparse.Namespace) -> None:
     header = ["domain", "class", "count", "accuracy", "unadapted"]
     write_manifest(args.output, header, [(*row[:3], *(f"{share:.4f}" for share in row[3:])) for row in rows])
     shown = [[site, count, *(Score(100 * s) for s in shares)] for site, name, count, *shares in rows if not name]
+    print(render([Table("Accuracy in percent", ["Site", "Inputs scored", "Adapted", "Unadapted"], shown)], "text"))
+    sizes = [min(len(support), model.trained.settings.proto_points) for _, support in parts]
     print(
-        render(
-            [Table("Accuracy on the inputs not adapted to", ["Site", "Inputs", "Adapted", "Unadapted"], shown)], "text"
-        )
+        f"Each site was adapted to other inputs than those: {' to '.join(map(str, sorted({min(sizes), max(sizes)})))}."
     )
-    print(f"Wrote these, and each class's, to {args.output}.")
+    print(f"Wrote these, and each class's, as fractions to {args.output}.")
 
 
 def _scores(model: Any, scored: Any, support: Any, classes: list[str]) -> Iterator[tuple[Any, ...]]:

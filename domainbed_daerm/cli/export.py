@@ -38,4 +38,5 @@ def run(args: argparse.Namespace) -> None:
     error = write_export(network, example, args.output)
     about = {"version": 1, "algorithm": model.algorithm, "classes": model.classes, "input_shape": example.shape[1:]}
     write_text(beside, json.dumps(about | {"preprocessing": preprocessing}, indent=2) + "\n")
-    print(f"Wrote {args.output}, whose logits differ by {error:.1g} at most, and its description to {beside}.")
+    print(f"Wrote {args.output}, and its classes and preprocessing to {beside}.")
+    print(f"Its logits are within {error:.1g} of the adapted model's.")

@@ -9,6 +9,7 @@ from torch import Tensor
 _DIRECTIONS, _ROUNDS = 64, 5
 _RIDGE = 4  # mean variances, added to the shared covariance's diagonal
 _PRIOR_POINTS = 2  # at the centre, in each class's mean and in its count
+_FEW = 2  # points for each class, at which the step counts half. With about one, each point would make its own class
 _MIX_WEIGHT = 0.75  # without the mix, EM splits a frequent class to fill the absent ones; in full, it entrenches a bias
 
 
@@ -20,6 +21,7 @@ def discriminant(features: Tensor, logits: Tensor, training_mix: Tensor) -> tupl
     basis = torch.linalg.svd((features - centre).float(), full_matrices=False)[2][:_DIRECTIONS].double()
     z, added = (features - centre) @ basis.T, torch.zeros_like(logits)
     scatter, floor = z.T @ z, _PRIOR_POINTS + 0.05 * count / classes
+    trust = count**2 / (count**2 + (_FEW * classes) ** 2)
     least = 1e-6 * features.square().mean() + 1e-30  # for a support of equal inputs
     for _ in range(_ROUNDS):
         shares = (logits + added).softmax(1)
@@ -27,8 +29,10 @@ def discriminant(features: Tensor, logits: Tensor, training_mix: Tensor) -> tupl
         means = sums / (sizes + _PRIOR_POINTS)[:, None]
         within = (scatter - means.T @ sums - sums.T @ means + means.T @ (sizes[:, None] * means)) / count
         within.diagonal().add_(_RIDGE * within.diagonal().mean() + least)
-        weight = torch.linalg.solve(within, means.T).T
-        bias = _MIX_WEIGHT * ((sizes + floor) / (count * training_mix + floor)).log() - (weight * means).sum(1) / 2
+        weight = trust * torch.linalg.solve(within, means.T).T
+        bias = (
+            trust * _MIX_WEIGHT * ((sizes + floor) / (count * training_mix + floor)).log() - (weight * means).sum(1) / 2
+        )
         added = z @ weight.T + bias
     weight = weight @ basis
     return weight, bias - weight @ centre

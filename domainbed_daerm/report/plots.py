@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from ..storage.atomic import replacing
@@ -15,30 +14,36 @@ from .records import env_count
 from .rendering import file_stem
 from .statistics import Gain, differences, mean_and_error
 from .tables import algorithm_order, domain_names
+from .variants import name_in
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 _OWN_COLOURS = {"ERM": "#999999", "DAMatch": "#0072B2", "DAERM": "#E69F00", "DAERMPlus": "#56B4E9", "DAMMD": "#009E73"}
 _OWN_COLOURS |= {"DACORAL": "#D55E00", "MMD": "#117733", "CORAL": "#882255"}
+_SPARE_COLOURS = ("#CC79A7", "#0072B2", "#999933", "#44AA99", "#AA4499", "#DDCC77", "#8C564B", "#88CCEE", "#CC6677")
 _Bars = dict[str, tuple[list[tuple[float, float]], bool]]  # by algorithm: each bar and its whisker, and whether marked
 
 
 def plot_sweep(records: pd.DataFrame, selected: pd.DataFrame, folder: Path) -> list[Path]:
     """For each dataset, as PNG and PDF: the accuracy and the gain per test domain, and the learning curves."""
-    spare = itertools.cycle([*colormaps["tab20b"].colors[::2], *colormaps["tab20c"].colors[1::2]])  # type: ignore
+    taken = {_OWN_COLOURS.get(name) for name in records["algorithm"]}
+    spare = itertools.cycle(colour for colour in _SPARE_COLOURS if colour not in taken)
     colours, paths = {name: _OWN_COLOURS.get(name) or next(spare) for name in algorithm_order(records)}, []
     for dataset, own in selected.groupby("dataset"):
         names, accuracy, gains = domain_names(records, dataset), _Bars(), _Bars()
         for name in algorithm_order(own):
             rows, paired = own[own["algorithm"] == name], differences(own).query("algorithm == @name")
             cells = [rows[rows["env"] == env]["test"] for env in range(len(names))]
-            accuracy[name] = [mean_and_error(c) if len(c) else (np.nan, 0) for c in cells], rows["marked"].any()
+            bars = [mean_and_error(cell) if len(cell) else (np.nan, 0) for cell in cells]
+            accuracy[name] = [*bars, (np.mean(bars, 0)[0], 0)], rows["marked"].any()
             if len(paired):
-                parts = [*(paired[paired["env"] == env] for env in range(len(names))), paired]
-                found = [Gain.of(part) if len(part) else Gain(np.nan, 0, 0, "") for part in parts]
-                gains[name] = [(gain.mean, gain.margin) for gain in found], paired["marked"].any()
+                # As in the table, only the average has an interval.
+                by_env, gain = paired.groupby("env")["gain"].mean(), Gain.of(paired)
+                bars = [(by_env.get(env, np.nan), 0) for env in range(len(names))]
+                gains[name] = [*bars, (gain.mean, gain.margin)], paired["marked"].any()
+        names, over = [*names, "Avg"], " or ".join(dict.fromkeys(map(name_in, own["baseline"].dropna())))
         figures = {"accuracy": _bars(accuracy, colours, names, dataset, "accuracy (%), with its standard error")}
         if gains:
-            figures["gain"] = _bars(gains, colours, [*names, "Avg"], dataset, "gain over the baseline, 95% interval")
+            figures["gain"] = _bars(gains, colours, names, dataset, f"points over {over}, 95% interval")
         figures["curves"] = _curves(records[records["dataset"] == dataset], own, colours, dataset)
         for kind, (figure, axes) in figures.items():
             paths += [_save(figure, axes, folder / f"{file_stem(dataset)}-{kind}.{form}") for form in ("png", "pdf")]
@@ -92,7 +97,7 @@ def _curves(records: pd.DataFrame, selected: pd.DataFrame, colours: dict[str, An
     for name in algorithm_order(selected):
         by_step = steps[steps["algorithm"] == name].groupby(["step", "trial"])[["test", "val"]].mean().groupby("step")
         x, (mean, error) = by_step.mean().index, np.transpose([mean_and_error(own["test"]) for _, own in by_step])
-        axes.plot(x, mean, color=colours[name], label=_literal(name))
+        axes.plot(x, mean, ".-", color=colours[name], label=_literal(name))
         axes.fill_between(x, mean - error, mean + error, color=colours[name], alpha=0.2, lw=0)
         axes.plot(x, 100 * by_step["val"].mean(), "--", color=colours[name], lw=1)
     return figure, axes

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from typing import Any
 
@@ -21,7 +22,7 @@ def render(tables: list[Table], form: str) -> str:
 
 
 def file_stem(name: str) -> str:
-    return re.sub(r"[^\w-]+", "_", name).strip("_")[:120] or "_"
+    return re.sub(r"[^\w-]+", "_", name).replace("_-", "-").strip("_")[:120] or "_"
 
 
 def _plain(cell: Any, plus_minus: str = "+/-") -> str:
@@ -48,18 +49,21 @@ def _markdown(table: Table) -> str:
 
 def _latex(table: Table) -> str:
     def escaped(cell: Any) -> str:
-        return _plain(cell, r"$\pm$") if isinstance(cell, Score) else "".join(_LATEX.get(c, c) for c in _plain(cell))
+        if isinstance(cell, Score):
+            return _plain(cell, r"$\pm$").replace("-", "$-$")
+        return "".join(_LATEX.get(c, c) for c in _plain(cell))
 
     def shown(cell: Any) -> float:
-        return float(f"{cell.mean:.1f}") if isinstance(cell, Score) else -1
+        return float(f"{cell.mean:.1f}") if isinstance(cell, Score) else -math.inf
 
     def line(row: list[Any]) -> str:
-        bold = [table.is_ranked and shown(cell) == top >= 0 for cell, top in zip(row, best)]
+        bold = [table.is_ranked and shown(cell) == top > -math.inf for cell, top in zip(row, best)]
         return " & ".join(rf"\textbf{{{escaped(c)}}}" if b else escaped(c) for c, b in zip(row, bold)) + r" \\"
 
     best = [max(map(shown, column)) for column in zip(table.header, *table.rows)]
     header, *rows = map(line, [table.header, *table.rows])
-    begin = rf"\begin{{tabular}}{{l{'c' * (len(table.header) - 1)}}}"
+    sides = "".join("c" if top != -math.inf else "l" for top in best)
+    begin = rf"\begin{{tabular}}{{{sides}}}"
     body = [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     return "\n".join([f"% {_plain(table.title)}", begin, *body, r"\end{tabular}", ""])
 

@@ -20,7 +20,11 @@ def conclusion(records: pd.DataFrame, selected: pd.DataFrame) -> str:
 
 def _sentence(name: str, paired: pd.DataFrame) -> str:
     gain, by_domain = Gain.of(paired), paired.groupby("env")["gain"].mean()
-    verdict = "beyond noise" if abs(gain.mean) > gain.margin else "within the noise, so it may be nothing"
+    verdict = (
+        "beyond noise"
+        if abs(gain.mean) > gain.margin
+        else "within the noise, so more --n_trials would be needed to be sure"
+    )
     return (
         f"{name} scores {abs(gain.mean):.1f} points {'above' if gain.mean >= 0 else 'below'} ERM on unseen domains, "
         f"and is ahead on {(by_domain > 0).sum()} of {len(by_domain)}; that is {verdict} (95% interval "

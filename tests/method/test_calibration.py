@@ -58,8 +58,20 @@ def test_the_class_step_is_em_written_out(count, classes, seed):
         inverse = np.linalg.inv(spread + 4 * np.trace(spread) / 3 * np.eye(3))
         added = np.stack([z @ inverse @ m - m @ inverse @ m / 2 for m in means], 1)
         added += 0.75 * np.log((p.sum(0) + floor) / (len(z) * mix + floor))
+        added /= 1 + (2 * classes / len(z)) ** 2
     weight, bias = discriminant(*map(torch.tensor, (x, logits, mix)))
     np.testing.assert_allclose(x @ weight.numpy().T + bias.numpy(), added, atol=1e-4)
+
+
+def test_about_one_point_a_class_does_not_overrule_an_unsure_network():
+    means, y = torch.randn(30, 64), torch.randint(30, (1036,))
+    x = means[y] + 1.5 * torch.randn(len(y), 64)
+    logits = 0.1 * (x @ means.T - means.square().sum(1) / 2)
+    weight, bias = discriminant(x[:36], logits[:36], torch.full((30,), 1 / 30))
+    before, after = (
+        (z[36:].argmax(1) == y[36:]).float().mean() for z in (logits, logits + x.double() @ weight.T + bias)
+    )
+    assert after > before - 0.015
 
 
 def clusters(shift, size=300):

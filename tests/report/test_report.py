@@ -232,7 +232,7 @@ def test_plots_show_the_tables_intervals_in_one_colour_for_each_algorithm(tmp_pa
     accuracy, _, gain, *_ = build(sweep, ["training-domain"])
     bars, gains = (drawn[f"PACS-{kind}"].containers[-1] for kind in ("accuracy", "gain"))
     whiskers = [[ends[:, 1] for ends in each.errorbar.lines[2][0].get_segments()] for each in (bars, gains)]
-    np.testing.assert_allclose(whiskers[0], [[s.mean - s.error, s.mean + s.error] for s in accuracy.rows[1][1:5]])
+    np.testing.assert_allclose(whiskers[0][:4], [[s.mean - s.error, s.mean + s.error] for s in accuracy.rows[1][1:5]])
     np.testing.assert_allclose(whiskers[1][-1], [bound.mean for bound in gain.rows[0][4:6]])
     assert bars[0].get_facecolor() == gains[0].get_facecolor() == to_rgba(drawn["PACS-curves"].lines[2].get_color())
 
