@@ -17,10 +17,19 @@ def silence_progress() -> None:
 
 def progress(items: Iterable[Any] | None, label: str, *, show: bool = True, **options: Any) -> tqdm:
     """A bar on stderr. It appears once the work has taken a moment, and seldom redraws in a log."""
-    live = getattr(sys.stderr, "isatty", lambda: False)()  # DomainBed's replacement stream has no isatty
-    pause = 0.2 if live else 15
+    pause = 0.2 if _is_live() else 15
     hidden = _silenced or not show
     return tqdm(items, desc=label, disable=hidden, mininterval=pause, maxinterval=60, delay=min(pause, 2), **options)
+
+
+def _is_live() -> bool:
+    return getattr(sys.stderr, "isatty", lambda: False)()  # DomainBed's replacement stream has no isatty
+
+
+def say(message: str) -> None:
+    """A line on stdout, above any bar. In a log, redrawing the bar would only clutter it."""
+    (tqdm.write if _is_live() else print)(message)
+    sys.stdout.flush()
 
 
 def note(message: str) -> None:

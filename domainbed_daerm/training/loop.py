@@ -1,18 +1,16 @@
 """The built-in loop: prepare, train, evaluate, and keep the model that validation picks."""
 
 import dataclasses
-import sys
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from ..core.devices import choose_device, read_back
 from ..core.distributed import joined_ranks
 from ..core.errors import DaermError
-from ..core.progress import progress
+from ..core.progress import progress, say
 from ..core.ranks import Ranks
 from ..core.seeding import seeded
 from ..data.feed import Feed
@@ -160,5 +158,4 @@ class Run(Keeper):
 
     def _say(self, message: str) -> None:
         if self.talks:
-            tqdm.write(message)
-            sys.stdout.flush()
+            say(message)
