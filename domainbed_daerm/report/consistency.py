@@ -14,6 +14,7 @@ from ..core.progress import progress
 from ..data.feed import Feed
 from ..data.inputs import Inputs
 from ..data.support import Frozen, Support
+from ..method.predictor import Predictor
 from ..model import Model
 
 POINTS = (1, 2, 5, 10, 20, 50, 100, 250, 500, 1000, 2000)
@@ -46,18 +47,27 @@ class Sample(Support):
 def consistency(model: Model, domains: list[HeldOut], repeats: int) -> pd.DataFrame:
     """By domain and size: mean `accuracy` in percent over random supports, its `spread`, and the error `radius`."""
     device, rng, rows = device_of(model), np.random.default_rng(0), []
+    calibration = model.trained.calibration
+    most = POINTS[-1] if calibration is None else model.trained.settings.proto_points
+    moves_backbone = calibration is not None and bool(calibration.reference.any())
     for domain in progress(domains, "Domains"):
-        pool, count = Feed([domain.support], device).support(0, POINTS[-1]), min(len(domain.support), POINTS[-1])
+        pool, count = Feed([domain.support], device).support(0, most), min(len(domain.support), most)
         whole = model.trained.adapt(pool)
         if whole.prototype is None:
             raise DaermError(f"{model.algorithm} has no prototypes. Give a run of an adaptive algorithm.")
-        # The backbone runs once; only the layers after it run for each support.
-        scored = [(whole.network.featurizer(x.to(device)), y.to(device)) for x, y in domain.scored]
-        features, labels = map(torch.cat, zip(*scored))
+        # Unless adapting changes the backbone, that runs once, and only the layers after it for each support.
+        scored = [(x if moves_backbone else whole.network.featurizer(x.to(device)), y) for x, y in domain.scored]
+        labels = torch.cat([y for _, y in scored]).to(device)
+
+        def logits(p: Predictor, scored: list[tuple[Tensor, Tensor]] = scored) -> Tensor:
+            return torch.cat(
+                [p(x.to(device)) if moves_backbone else p.network.head(x, p.standardised)[1] for x, _ in scored]
+            )
+
         for size in [*(size for size in POINTS if size < count), count]:
             samples = (Sample(pool, rng.choice(count, size, replace=False)) for _ in range(repeats))
             adapted = [model.trained.adapt(sample) for sample in samples]
-            guesses = (p.network.head(features, p.standardised)[1].argmax(1, keepdim=True) for p in adapted)
+            guesses = (logits(p).argmax(1, keepdim=True) for p in adapted)
             scores = [100 * (guess == labels.view(len(labels), -1)).any(1).double().mean().item() for guess in guesses]
             radius = np.mean([p.prototype.radius() for p in adapted if p.prototype])
             rows.append((domain.name, size, np.mean(scores), np.std(scores), radius))

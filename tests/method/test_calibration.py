@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,11 +11,13 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from domainbed_daerm import DaermError, DAMatch, load
+from domainbed_daerm.data.inputs import TensorInputs
 from domainbed_daerm.data.splits import holdout
 from domainbed_daerm.data.support import Support
 from domainbed_daerm.method import moments
 from domainbed_daerm.method.calibration import Calibration
 from domainbed_daerm.method.classes import discriminant
+from domainbed_daerm.report.consistency import HeldOut, consistency
 
 
 def norms_network():
@@ -164,3 +167,14 @@ def test_domainbeds_own_erm_ignores_the_setting(stock_train):
     plain, asked = (stock_train(domains, "ERM", TINY | given) for given in ({}, {"calibrate": "both"}))
     assert records_of(plain)[-1]["env0_in_acc"] == records_of(asked)[-1]["env0_in_acc"]
     assert load(asked).trained.calibration is None
+
+
+def test_consistency_calibrates_the_backbone_to_each_support(daerm, tmp_path, monkeypatch):
+    options = ["--algorithm", "DAMatch", "--test_envs", "d0", "--steps", 1, "--hparams", QUICK]
+    daerm("train", save_npz(tmp_path / "d.npz", IMAGES), *options, "--output_dir", tmp_path / "run")
+    model, x = load(tmp_path / "run"), IMAGES[0].tensors[0]
+    own = 9 * x[:1]  # the second of the pool's two points; the first would calibrate otherwise
+    labels = model.adapt(own)(x).argmax(1)
+    monkeypatch.setattr(np.random, "default_rng", lambda seed: SimpleNamespace(choice=lambda n, k, replace: [1, 0][:k]))
+    table = consistency(model, [HeldOut("d", TensorInputs(torch.cat([-own, own])), [(x, labels)])], 1)
+    assert table["accuracy"][0] == 100
