@@ -155,6 +155,20 @@ def _prediction(ours: Path, stock: Path) -> list[float]:
     return side_by_side(lambda: adapted(x), lambda: erm.predict(x), 5 if x.shape[-1] > 64 else 50)
 
 
+@torch.no_grad()
+def prediction(_: Path) -> Iterator[Row]:
+    """An adapted DAMatch against our own ERM, on the same ResNet-18."""
+    from domainbed_daerm.data.support import Support
+    from domainbed_daerm.method.algorithms.erm import ERM
+    from domainbed_daerm.networks.backbones import without_weights
+
+    x = torch.rand(16, 3, 224, 224, device=DEVICE)
+    with without_weights():
+        algorithms = [kind(x.shape[1:], 7, 3, {"backbone": "resnet18"}) for kind in (domainbed_daerm.DAMatch, ERM)]
+    ours, erm = (algorithm.to(DEVICE).eval().adapt(Support([x])).folded() for algorithm in algorithms)
+    yield share("DAMatch's prediction, ResNet-18", side_by_side(lambda: ours(x), lambda: erm(x), 15), 1.02)
+
+
 def plus(scratch: Path) -> Iterator[Row]:
     """Against DAERM, not DomainBed. The rows for a step leave out DAERM's pretraining."""
     runs: dict[str, list[Path]] = {"DAERMPlus": [], "DAERM": []}
@@ -217,7 +231,7 @@ def startup(_: Path) -> Iterator[Row]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (startup, penalties, jobs, plus, launchers)}
+    parts = {part.__name__: part for part in (startup, penalties, jobs, prediction, plus, launchers)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     args = parser.parse_args()
