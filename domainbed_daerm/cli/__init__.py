@@ -27,15 +27,29 @@ from . import (
     train,
 )
 
-_COMMANDS = (demo, compare, train, evaluate, predict, export, report)
-_MORE_COMMANDS = (features, dataset, doctor, cache, consistency, longtail, geoyfcc)
+_COMMANDS = (
+    demo,
+    compare,
+    train,
+    evaluate,
+    predict,
+    export,
+    report,
+    features,
+    dataset,
+    doctor,
+    cache,
+    consistency,
+    longtail,
+    geoyfcc,
+)
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="daerm", description="Domain-adaptive domain generalization.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for module in _COMMANDS + _MORE_COMMANDS:
+    for module in _COMMANDS:
         # No abbreviations: a flag added later would break the scripts that used one.
         name, summary = module.__name__.rpartition(".")[2], module.__doc__
         module.add_arguments(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
@@ -48,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if strays:
         hint = ". Put a pattern like '*.txt' in quotes." if all(map(os.path.isfile, strays)) else ""
         parser.error(f"unrecognized arguments: {' '.join(strays)}{hint}")
-    module = next(module for module in _COMMANDS + _MORE_COMMANDS if module.__name__.endswith(f".{args.command}"))
+    module = next(module for module in _COMMANDS if module.__name__.endswith(f".{args.command}"))
     reuse_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks must not stop the work

@@ -29,7 +29,7 @@ class Store:
     ) -> None:
         def decode(path: str) -> tuple[np.ndarray, tuple[int, int]]:
             image = opener(path)
-            return np.atleast_3d(np.asarray(preprocessing.resized(image))).transpose(2, 0, 1), image.size
+            return preprocessing.as_bytes([image])[0].numpy(), image.size
 
         self.numbers = {path: number for number, path in enumerate(sorted(set(paths)))}
         self.preprocessing, self.opener = preprocessing, opener

@@ -3,10 +3,11 @@
 import pandas as pd
 
 from .rendering import render
+from .selection import METHODS
 from .statistics import Gain, differences
 from .tables import Table, accuracy_table, gain_table
 
-_SELECTION = "training-domain validation"
+_SELECTION = METHODS["training-domain"].title
 
 
 def conclusion(records: pd.DataFrame, selected: pd.DataFrame) -> str:

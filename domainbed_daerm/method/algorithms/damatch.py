@@ -28,9 +28,10 @@ class DAMatch(DAERM):
 
     def condition(self, unlabelled: Support) -> Predictor:
         """A prototype fades towards the centre if it lies past the training ones' reach, or rests on few points."""
-        predictor, encoder = super().condition(unlabelled), getattr(self, "encoder", None)
-        if predictor.standardised is None or encoder is None:
+        predictor = super().condition(unlabelled)
+        if predictor.standardised is None:
             return predictor
+        encoder = self.encoder
         longest = encoder.standardise(encoder.prototypes).norm(dim=1).max()
         reach = _REACH * longest.clamp(min=(self.settings.spread or 0) * encoder.width**0.5)
         kept = torch.nan_to_num(reach / predictor.standardised.norm(), nan=1).clamp(max=1).square()
