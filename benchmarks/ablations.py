@@ -18,10 +18,10 @@ from runs import score, selected, train_missing
 from sklearn.manifold import TSNE
 
 from domainbed_daerm import DaermError, load
-from domainbed_daerm.data.folders import read_class_tree
-from domainbed_daerm.data.lt_imagenet import PaperLongTail
-from domainbed_daerm.data.manifest import write_manifest
+from domainbed_daerm.data.builders.lt_imagenet import PaperLongTail
 from domainbed_daerm.data.names import SPLITS
+from domainbed_daerm.data.readers.folders import read_class_tree
+from domainbed_daerm.data.readers.manifest import write_manifest
 from domainbed_daerm.data.sources import open_dataset
 from domainbed_daerm.report.rendering import render
 from domainbed_daerm.report.tables import Table

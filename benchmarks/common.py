@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from domainbed_daerm.core.processes import usable_cores
-from domainbed_daerm.data.arrays import write_arrays
-from domainbed_daerm.data.digits import rotated
-from domainbed_daerm.data.longtail import LongTail
+from domainbed_daerm.data.builders.digits import rotated
+from domainbed_daerm.data.builders.longtail import LongTail
 from domainbed_daerm.data.preprocessing import Preprocessing
+from domainbed_daerm.data.readers.arrays import write_arrays
 from domainbed_daerm.plugin.checkout import find_checkout
 from domainbed_daerm.settings.declared import Settings
 

@@ -20,7 +20,7 @@ from common import hardware, use_domainbed
 from PIL import Image
 from safetensors.torch import save_file
 
-from domainbed_daerm.networks.fast import PATIENCE
+from domainbed_daerm.networks.fast.forward import PATIENCE
 from domainbed_daerm.report.rendering import render
 from domainbed_daerm.report.tables import Table
 

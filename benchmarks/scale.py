@@ -15,7 +15,7 @@ import numpy as np
 from common import hardware
 from PIL import Image
 
-from domainbed_daerm.data.manifest import write_manifest
+from domainbed_daerm.data.readers.manifest import write_manifest
 from domainbed_daerm.report.rendering import render
 from domainbed_daerm.report.tables import Table
 

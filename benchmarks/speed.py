@@ -158,7 +158,7 @@ def _prediction(ours: Path, stock: Path) -> list[float]:
 @torch.no_grad()
 def prediction(_: Path) -> Iterator[Row]:
     """An adapted DAMatch against our own ERM, on the same ResNet-18."""
-    from domainbed_daerm.data.support import Support
+    from domainbed_daerm.data.feeding.support import Support
     from domainbed_daerm.method.algorithms.erm import ERM
     from domainbed_daerm.networks.backbones import without_weights
 

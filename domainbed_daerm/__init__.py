@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = ["DACORAL", "DAERM", "DAMMD", "DAERMPlus", "DaermError", "Setting", "load", "register", "register_algorithm"]
 __all__ += ["DAMatch", "coral_penalty", "mmd_penalty"]
 

@@ -17,12 +17,12 @@ from .core.errors import DaermError, warn
 from .core.progress import progress
 from .core.seeding import seeded
 from .data.features import FrozenBackbone
+from .data.feeding.support import Support
 from .data.files import ImageFiles
-from .data.folders import find_images
 from .data.images import open_image, upright_rgb
 from .data.inputs import BATCH, Inputs, in_batches
 from .data.preprocessing import Preprocessing
-from .data.support import Support
+from .data.readers.folders import find_images
 from .method.algorithms.registry import find_algorithm
 from .method.predictor import Predictor
 from .networks.backbones import without_weights

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch.utils.data import TensorDataset
 
-from domainbed_daerm.data.feed import Feed
+from domainbed_daerm.data.feeding.feed import Feed
 from domainbed_daerm.data.inputs import TensorInputs
 from domainbed_daerm.method.algorithms.registry import registered
 from domainbed_daerm.storage.keeper import Keeper

@@ -56,10 +56,10 @@ def run(args: argparse.Namespace) -> None:
 def _jobs(args: argparse.Namespace) -> list[Job]:
     """Bad data and settings stop here, and not in every run."""
     from ..core.ranks import ALONE
-    from ..data.checks import act_on, held_out_findings
+    from ..data.checks.task import act_on, held_out_findings
+    from ..data.readers.text import parse_json_object
     from ..data.sources import is_named
     from ..data.splits import Splits
-    from ..data.text import parse_json_object
     from ..method.algorithms.registry import find_algorithm
     from ..settings.reading import Reading
     from ..storage.atomic import write_text

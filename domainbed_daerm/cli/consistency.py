@@ -39,10 +39,10 @@ def run(args: argparse.Namespace) -> None:
 def _held_out(record: dict[str, Any], data: str | None) -> Iterator[tuple[Any, ...]]:
     import torch
 
+    from ..data.checks.summary import summary
     from ..data.inputs import BATCH
     from ..data.sources import is_named, open_dataset
     from ..data.splits import Splits
-    from ..data.summary import summary
     from ..plugin.rebuilding import held_out_domains
     from ..settings.declared import data_settings
     from ..settings.reading import Reading

@@ -36,9 +36,9 @@ def run(args: argparse.Namespace) -> None:
 
 def _show(args: argparse.Namespace) -> None:
     from ..core.errors import warn
+    from ..data.checks.summary import summary
     from ..data.sources import Checking, open_checked
     from ..data.splits import HOLDOUT, small_domains, too_small
-    from ..data.summary import summary
     from ..settings.declared import Settings
     from ..settings.reading import Reading
 
@@ -54,7 +54,7 @@ def _add(args: argparse.Namespace) -> None:
     if existing and existing.source != source:
         raise DaermError(f"{args.name} already names {existing.source}. Run `daerm dataset remove {args.name}` first.")
 
-    from ..data.checks import lonely_domains
+    from ..data.checks.task import lonely_domains
     from ..data.sources import Checking, open_checked, open_dataset
     from ..data.splits import HOLDOUT, too_small
     from ..networks.choice import is_large

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     print("Rotated digits: 24 runs, each trained on 11 angles and tested on the twelfth.", flush=True)
 
-    from ..data import digits
+    from ..data.builders import digits
     from ..report import plots, tables
     from ..report.records import read_sweep
     from ..report.rendering import render
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _map(run: Path, output: Path) -> Path:
-    from ..data.digits import rotated_digits
+    from ..data.builders.digits import rotated_digits
     from ..model import load
     from ..report.plots import plot_prototypes
     from ..settings.declared import Settings

@@ -113,7 +113,7 @@ def _weights(args: argparse.Namespace) -> Iterator[Finding]:
 def _fast() -> Iterator[Finding]:
     import torch
 
-    from ..networks.fast import PATIENCE, accelerate, uses_bf16
+    from ..networks.fast.forward import PATIENCE, accelerate, uses_bf16
     from ..networks.small import WideResNet
 
     stores, folder = list(cache_folder().glob("*.images")), cache_folder()

@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
         raise DaermError(f"--holdout_fraction must lie between 0 and 1, not {args.holdout_fraction}.")
 
     from ..core.devices import choose_device
-    from ..data.manifest import write_manifest
+    from ..data.readers.manifest import write_manifest
     from ..data.sites import open_labelled
     from ..data.splits import find_domains, held_out
     from ..model import load

@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     check_output(args, ".csv", ".tsv")
 
-    from ..data import geoyfcc
-    from ..data.manifest import write_manifest
+    from ..data.builders import geoyfcc
+    from ..data.readers.manifest import write_manifest
 
     geoyfcc.check_pattern(args.pattern)
     if not args.images.is_dir():

@@ -36,8 +36,8 @@ def run(args: argparse.Namespace) -> None:
     check_output(args, ".csv", ".tsv")
 
     from ..core.progress import progress
-    from ..data.folders import read_class_tree
-    from ..data.manifest import write_manifest
+    from ..data.readers.folders import read_class_tree
+    from ..data.readers.manifest import write_manifest
 
     paths, labels = zip(*read_class_tree(args.tree.resolve()))
     print(f"Read {len(paths)} images of {len(set(labels))} classes: {few(set(labels))}.")
@@ -57,8 +57,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _parts(args: argparse.Namespace, labels: Sequence[str]) -> Iterator[tuple[int, list[str], Sequence[int]]]:
-    from ..data.longtail import LongTail
-    from ..data.lt_imagenet import PaperLongTail
+    from ..data.builders.longtail import LongTail
+    from ..data.builders.lt_imagenet import PaperLongTail
     from ..data.names import SPLITS
 
     head, seed = (args.domains, args.head_classes), args.seed % 2**32

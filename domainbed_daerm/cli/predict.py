@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> None:
     import torch
 
     from ..core.devices import choose_device
-    from ..data.manifest import write_manifest
+    from ..data.readers.manifest import write_manifest
     from ..model import load
 
     model = load(args.model).to(choose_device(args.device))

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..data.text import parse_json_object, read_config
+    from ..data.readers.text import parse_json_object, read_config
 
     flags = {name: value for name, value in vars(args).items() if name not in ("command", "config")}
     config = read_config(args.config) if "config" in args else {}

@@ -17,10 +17,10 @@ from ..core.progress import progress
 from ..networks.choice import make_backbone
 from ..settings.declared import Settings
 from ..storage.tensors import read_tensors, write_tensors
-from .arrays import write_arrays
 from .domains import Dataset, Domain
 from .inputs import digest_of
 from .preprocessing import Preprocessing
+from .readers.arrays import write_arrays
 
 _PART_ROWS, _BATCH = 128, 32
 

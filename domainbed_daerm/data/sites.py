@@ -9,17 +9,17 @@ import numpy as np
 from ..core.errors import DaermError, few
 from ..settings.declared import Settings
 from ..settings.reading import Reading
-from .arrays import read_unlabelled
 from .domains import Dataset, Domain
 from .files import ImageFiles
-from .folders import find_images, read_class_tree
 from .images import dim_range, unreadable
 from .inputs import Inputs
-from .manifest import read_paths
 from .names import tidy
 from .preprocessing import Preprocessing
+from .readers.arrays import read_unlabelled
+from .readers.folders import find_images, read_class_tree
+from .readers.manifest import read_paths
+from .readers.text import read_text
 from .sources import Checking, is_named, open_checked
-from .text import read_text
 
 
 @dataclass(frozen=True)

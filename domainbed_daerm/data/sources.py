@@ -11,15 +11,15 @@ from ..core.ranks import ALONE, Ranks
 from ..settings.declared import Settings
 from ..settings.reading import FirstReading, Reading
 from ..storage import catalog
-from . import digits
-from .arrays import read_arrays
-from .checks import act_on, findings
+from .builders import digits
+from .checks.summary import summary
+from .checks.task import act_on, findings
 from .domains import Dataset
-from .folders import read_domain_tree
 from .images import unreadable
+from .readers.arrays import read_arrays
+from .readers.folders import read_domain_tree
+from .readers.patterns import read_tables
 from .splits import HOLDOUT, without_small_domains
-from .summary import summary
-from .tables import read_tables
 
 # Decoding more images than this before the first step would hold a large job up for hours.
 FULL_CHECK_LIMIT = 50_000

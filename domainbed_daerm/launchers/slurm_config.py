@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..data.text import read_config
+from ..data.readers.text import read_config
 from ..settings.validation import declarations, declare, validated
 
 _PREFIX = "DAERM_SLURM_"

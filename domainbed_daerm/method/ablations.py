@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ..data.feed import Feed
-from ..data.plans import Batch, Plan
+from ..data.feeding.feed import Feed
+from ..data.feeding.plans import Batch, Plan
 from .pretraining import Pretraining
 from .steps import Sampler, label_loss
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data.support import Support
+from ..data.feeding.support import Support
 from ..networks.classifiers import Classifier
-from ..networks.fast import release_recordings
+from ..networks.fast.forward import release_recordings
 from ..settings.declared import Settings
 from . import moments
 from .classes import discriminant

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from ..core.devices import at_least_float32
 from ..core.seeding import seeded
-from ..data.feed import Feed
+from ..data.feeding.feed import Feed
 from ..networks.choice import is_pretrained, width_of
-from ..networks.fast import release_recordings
+from ..networks.fast.forward import release_recordings
 from ..networks.stepper import precision
 from ..settings.declared import Settings
 from .prototypes import Prototype

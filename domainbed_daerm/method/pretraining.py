@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from ..core.devices import read_back
 from ..core.ranks import Ranks
-from ..data.feed import Feed
-from ..data.plans import Batch, Plan
+from ..data.feeding.feed import Feed
+from ..data.feeding.plans import Batch, Plan
 from ..networks.stepper import Stepper
 from ..settings.declared import Settings
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..data.plans import Batch, Plan
+from ..data.feeding.plans import Batch, Plan
 from ..data.splits import balanced_chances
 from ..settings.declared import Settings
 

@@ -7,7 +7,7 @@ from torch import nn
 from ..core.errors import DaermError, warn
 from ..settings.declared import Settings
 from .backbones import TimmBackbone
-from .fast import accelerate
+from .fast.forward import accelerate
 from .small import Perceptron, SmallConvNet, WideResNet
 
 DEFAULT_BACKBONE = "resnet18.a1_in1k"  # in DomainBed, its own ResNet takes this place

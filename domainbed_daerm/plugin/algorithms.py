@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from ..core.devices import choose_device, device_of
 from ..core.errors import DaermError, explaining_lack_of_memory, warn
 from ..core.processes import reuse_freed_memory
-from ..data.feed import Feed
+from ..data.feeding.feed import Feed
+from ..data.feeding.support import Support
 from ..data.inputs import typical_size
-from ..data.support import Support
 from ..method.algorithms import registry
 from ..method.algorithms.base import Minibatches
 from ..method.algorithms.erm import ERM

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from ..core.devices import choose_device
 from ..core.errors import DaermError, warn
-from ..data import digits
+from ..data.builders import digits
 from ..data.domains import Dataset, Domain
+from ..data.feeding.stored import stored
 from ..data.files import ImageFiles
 from ..data.preprocessing import Preprocessing
 from ..data.sources import open_dataset
-from ..data.stored import stored
 from ..storage import catalog
 from .loaders import store_folders
 from .networks import job_settings, record_normalisation, without_theirs

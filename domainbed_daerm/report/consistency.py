@@ -11,9 +11,9 @@ from torch import Tensor
 from ..core.devices import device_of
 from ..core.errors import DaermError
 from ..core.progress import progress
-from ..data.feed import Feed
+from ..data.feeding.feed import Feed
+from ..data.feeding.support import Frozen, Support
 from ..data.inputs import Inputs
-from ..data.support import Frozen, Support
 from ..method.predictor import Predictor
 from ..model import Model
 

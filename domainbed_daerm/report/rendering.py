@@ -6,7 +6,7 @@ import math
 import re
 from typing import Any
 
-from ..data.text import as_cell
+from ..data.readers.text import as_cell
 from .tables import Score, Table
 
 _LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {"[": "{[}", "]": "{]}", "*": "{*}"}

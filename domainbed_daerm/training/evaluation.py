@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.feed import Feed
+from ..data.feeding.feed import Feed
 from ..data.inputs import in_batches
 from ..data.splits import Splits
 from ..method.algorithms.erm import ERM

@@ -13,7 +13,7 @@ from ..core.errors import DaermError
 from ..core.progress import progress, say
 from ..core.ranks import Ranks
 from ..core.seeding import seeded
-from ..data.feed import Feed
+from ..data.feeding.feed import Feed
 from ..data.inputs import typical_size
 from ..method.pretraining import Pretraining
 from ..method.steps import Sampler

@@ -15,13 +15,13 @@ from ..core.errors import LESS_MEMORY, DaermError, warn
 from ..core.processes import usable_cores, usable_memory
 from ..core.ranks import Ranks
 from ..core.seeding import seed_of
-from ..data.checks import act_on, held_out_findings
+from ..data.checks.summary import summary
+from ..data.checks.task import act_on, held_out_findings
 from ..data.domains import Dataset
+from ..data.feeding.stored import stored
 from ..data.files import ImageFiles
 from ..data.sources import Checking, is_named, open_checked
 from ..data.splits import Splits, find_domains
-from ..data.stored import stored
-from ..data.summary import summary
 from ..method.algorithms.erm import ERM
 from ..method.algorithms.registry import all_settings, find_algorithm
 from ..networks.choice import DEFAULT_BACKBONE

@@ -12,8 +12,8 @@ from hypothesis.extra.numpy import arrays
 from torch.overrides import TorchFunctionMode
 
 from domainbed_daerm.core.devices import upload
-from domainbed_daerm.data import feed as feed_module
-from domainbed_daerm.data.feed import Feed
+from domainbed_daerm.data.feeding import feed as feed_module
+from domainbed_daerm.data.feeding.feed import Feed
 from domainbed_daerm.data.inputs import TensorInputs
 from domainbed_daerm.data.sources import open_dataset
 from domainbed_daerm.method.steps import Sampler

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from domainbed_daerm import DaermError
-from domainbed_daerm.data.manifest import write_manifest
-from domainbed_daerm.data.tables import read_tables
+from domainbed_daerm.data.readers.manifest import write_manifest
+from domainbed_daerm.data.readers.patterns import read_tables
 from domainbed_daerm.settings.reading import Reading
 
 

@@ -18,12 +18,12 @@ from scipy.stats import ks_2samp
 from torchvision import transforms
 
 from domainbed_daerm import DaermError
-from domainbed_daerm.data import augmentation
-from domainbed_daerm.data.feed import Feed
+from domainbed_daerm.data.feeding import augmentation
+from domainbed_daerm.data.feeding.feed import Feed
+from domainbed_daerm.data.feeding.stored import Store, StoredImages
 from domainbed_daerm.data.files import ImageFiles
 from domainbed_daerm.data.images import open_image
 from domainbed_daerm.data.preprocessing import Preprocessing
-from domainbed_daerm.data.stored import Store, StoredImages
 from domainbed_daerm.storage import image_store
 from domainbed_daerm.storage.home import cache_folder
 

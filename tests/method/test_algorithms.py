@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from helpers import ALGORITHMS, DEVICE, TINY, UNMENDED, assert_same_tensors, flipping_domains, prepared
 
 from domainbed_daerm import DAERM, DaermError, DAERMPlus, coral_penalty, mmd_penalty
-from domainbed_daerm.data.support import Support
+from domainbed_daerm.data.feeding.support import Support
 from domainbed_daerm.method.steps import draw_step, label_loss
 
 BATCHES = [domain.tensors for domain in flipping_domains([0, 1, 0], size=24)]

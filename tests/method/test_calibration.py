@@ -11,9 +11,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from domainbed_daerm import DaermError, DAMatch, load
+from domainbed_daerm.data.feeding.support import Support
 from domainbed_daerm.data.inputs import TensorInputs
 from domainbed_daerm.data.splits import holdout
-from domainbed_daerm.data.support import Support
 from domainbed_daerm.method import moments
 from domainbed_daerm.method.calibration import Calibration
 from domainbed_daerm.method.classes import discriminant

@@ -14,10 +14,10 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from domainbed_daerm import DAERM, DaermError, load
-from domainbed_daerm.data.feed import Feed
+from domainbed_daerm.data.feeding.feed import Feed
+from domainbed_daerm.data.feeding.support import Support
 from domainbed_daerm.data.inputs import TensorInputs
 from domainbed_daerm.data.splits import holdout
-from domainbed_daerm.data.support import Support
 from domainbed_daerm.method.predictor import Predictor
 from domainbed_daerm.storage.home import cache_folder
 

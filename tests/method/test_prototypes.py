@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from domainbed_daerm import DaermError
-from domainbed_daerm.data.feed import Feed
+from domainbed_daerm.data.feeding.feed import Feed
 from domainbed_daerm.data.inputs import TensorInputs
 from domainbed_daerm.method.pretraining import draw_episode, prototypical_loss
 from domainbed_daerm.method.prototypes import Prototype

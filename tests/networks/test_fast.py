@@ -13,8 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from domainbed_daerm.core.seeding import seeded
-from domainbed_daerm.networks import cuda_graphs, fast, replay
-from domainbed_daerm.networks.folding import foldable_pairs
+from domainbed_daerm.networks.fast import cuda_graphs, replay
+from domainbed_daerm.networks.fast import forward as fast
+from domainbed_daerm.networks.fast.folding import foldable_pairs
 
 pytestmark = pytest.mark.filterwarnings("error:`fast` goes on")
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from domainbed_daerm import DaermError, load
-from domainbed_daerm.data.arrays import read_arrays
+from domainbed_daerm.data.readers.arrays import read_arrays
 from domainbed_daerm.settings.declared import Settings
 from domainbed_daerm.settings.earlier import BEFORE_DECLARED
 from domainbed_daerm.settings.reading import Reading

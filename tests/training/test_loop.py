@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from domainbed_daerm import DaermError
 from domainbed_daerm.core.unpickling import read_torch_file
-from domainbed_daerm.data.feed import Feed
-from domainbed_daerm.data.text import read_config
+from domainbed_daerm.data.feeding.feed import Feed
+from domainbed_daerm.data.readers.text import read_config
 from domainbed_daerm.settings.job import Job
 from domainbed_daerm.storage.tensors import read_tensors
 from domainbed_daerm.training import loop

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ...core.errors import DaermError, warn
-from ...data.feed import Feed
+from ...data.feeding.feed import Feed
 from ...data.inputs import TensorInputs
 from ..pretraining import Pretraining, draw_episode
 from .base import Minibatches

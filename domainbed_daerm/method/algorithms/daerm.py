@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from ...core.errors import DaermError
 from ...core.seeding import seeded
-from ...data.feed import Feed
-from ...data.plans import Batch
-from ...data.support import Support
+from ...data.feeding.feed import Feed
+from ...data.feeding.plans import Batch
+from ...data.feeding.support import Support
 from ...networks.classifiers import Classifier, ConditionedClassifier
 from ...storage.keeper import Keeper, Result
 from ..ablations import BaselinePretraining, SoftmaxPretraining

@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from ...data.support import Support
+from ...data.feeding.support import Support
 from ..predictor import Predictor
 from .daerm import DAERM
 from .registry import register_algorithm

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ...core.devices import read_back, upload
-from ...data.feed import Feed
-from ...data.plans import Batch
-from ...data.support import Support
+from ...data.feeding.feed import Feed
+from ...data.feeding.plans import Batch
+from ...data.feeding.support import Support
 from ...networks.classifiers import Classifier
 from ...networks.stepper import Stepper
 from ...storage.keeper import Keeper

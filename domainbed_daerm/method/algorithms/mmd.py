@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ...core.errors import warn
-from ...data.feed import Feed
+from ...data.feeding.feed import Feed
 from ...storage.keeper import Keeper
 from ..penalties import mmd_penalty
 from ..steps import Outputs

@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..core.errors import DaermError, warn
-from ..settings.declared import Settings
-from ..settings.reading import FirstReading, Reading
-from ..storage.atomic import replacing
-from .domains import Dataset, Domain
-from .inputs import TensorInputs
-from .names import SPLITS, TRAIN, ordered, refuse_blanks, respellings, tidy
-from .preprocessing import Preprocessing
+from ...core.errors import DaermError, warn
+from ...settings.declared import Settings
+from ...settings.reading import FirstReading, Reading
+from ...storage.atomic import replacing
+from ..domains import Dataset, Domain
+from ..inputs import TensorInputs
+from ..names import SPLITS, TRAIN, ordered, refuse_blanks, respellings, tidy
+from ..preprocessing import Preprocessing
 from .split_column import splits_from
 
 FORMAT_VERSION = 2

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..core.devices import at_least_float32
-from ..core.ranks import Ranks
-from ..core.seeding import seeded
+from ...core.devices import at_least_float32
+from ...core.ranks import Ranks
+from ...core.seeding import seeded
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..core.errors import DaermError
+from ...core.errors import DaermError
 
 Replay = Callable[[], None]
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.devices import at_least_float32
-from ..core.errors import DaermError, warn
+from ...core.devices import at_least_float32
+from ...core.errors import DaermError, warn
 from . import cuda_graphs
 from .folding import foldable_pairs, folded, is_hooked
 from .replay import Recording

@@ -9,12 +9,12 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ..core.errors import DaermError, few, warn
-from ..settings.reading import FirstReading, Reading
-from ..storage.atomic import replacing
+from ...core.errors import DaermError, few, warn
+from ...settings.reading import FirstReading, Reading
+from ...storage.atomic import replacing
+from ..names import tidy
 from .listing import Listing
 from .locator import Locator
-from .names import tidy
 from .split_column import splits_from
 from .text import as_cell, from_cell
 

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.devices import upload
-from ..core.errors import DaermError
-from ..core.prefetch import prefetch
-from ..core.progress import progress
-from ..core.ranks import ALONE, Ranks
-from .inputs import Inputs, in_batches
+from ...core.devices import upload
+from ...core.errors import DaermError
+from ...core.prefetch import prefetch
+from ...core.progress import progress
+from ...core.ranks import ALONE, Ranks
+from ..inputs import Inputs, in_batches
 from .plans import Batch, Plan
 from .support import Frozen, Support
 

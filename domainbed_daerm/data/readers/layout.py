@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import NoReturn
 
-from ..core.errors import DaermError, few, listed, warn
-from .names import WHOLE, likeness, split_in
+from ...core.errors import DaermError, few, listed, warn
+from ..names import WHOLE, likeness, split_in
 
 Folders = Collection[tuple[str, ...]]  # those that hold images, as the names from the root down
 _CONTAINER = re.compile(r"(images?|imgs?|pictures|photos|jpe?gs?|pngs?|data(set)?|raw|files)\d*")

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ..core.progress import progress
-from .domains import Dataset, Domain
-from .files import ImageFiles
-from .inputs import in_batches
-from .names import TRAIN
+from ...core.progress import progress
+from ..domains import Dataset, Domain
+from ..files import ImageFiles
+from ..inputs import in_batches
+from ..names import TRAIN
 
 MANY = 0.2  # of a domain's inputs
 _MOST_FILES, _MOST_ROWS, _SAMPLE, _MOST_OWNERS = 50_000, 500_000, 5000, 20

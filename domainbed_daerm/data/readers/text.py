@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import DaermError, warn
+from ...core.errors import DaermError, warn
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .domains import Dataset
-from .names import SPLITS
+from ..domains import Dataset
+from ..names import SPLITS
 
 _SHOWN = 12
 

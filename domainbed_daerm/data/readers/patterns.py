@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from ..core.errors import DaermError
-from ..core.progress import note
-from ..settings.reading import Reading
+from ...core.errors import DaermError
+from ...core.progress import note
+from ...settings.reading import Reading
+from ..names import TRAIN, WHOLE, refuse_blanks, respellings, split_in
 from .listing import Listing
 from .lists import is_list, name_domains, read_list, refuse_renumbered
 from .manifest import read_manifest
-from .names import TRAIN, WHOLE, refuse_blanks, respellings, split_in
 from .text import read_text
 
 

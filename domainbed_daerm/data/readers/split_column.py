@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from ..core.errors import DaermError
-from .names import TRAIN, VAL, WHOLE, split_in
+from ...core.errors import DaermError
+from ..names import TRAIN, VAL, WHOLE, split_in
 
 Column = Sequence[str] | None
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from ..core.errors import DaermError
-from .inputs import BATCH
+from ...core.errors import DaermError
+from ..inputs import BATCH
 
 # A network that no longer changes, as a function from batches to each batch's outputs.
 Frozen = Callable[[Iterable[Tensor]], Iterable[Tensor]]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..core.errors import DaermError
-from .names import ordered
+from ...core.errors import DaermError
+from ..names import ordered
 
 
 @dataclass(frozen=True)

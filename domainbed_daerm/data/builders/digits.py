@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..core.errors import DaermError
-from ..settings.declared import Settings
-from .domains import Dataset, Domain
-from .inputs import TensorInputs
-from .preprocessing import Preprocessing
+from ...core.errors import DaermError
+from ...settings.declared import Settings
+from ..domains import Dataset, Domain
+from ..inputs import TensorInputs
+from ..preprocessing import Preprocessing
 
 NAME = "RotatedDigits"
 ANGLES = range(0, 360, 30)

@@ -5,11 +5,11 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from ..core.errors import DaermError
-from .images import EXTENSIONS
+from ...core.errors import DaermError
+from ..images import EXTENSIONS
+from ..names import split_in, tidy
 from .listing import Listing
 from .locator import Locator
-from .names import split_in, tidy
 
 _LINE = re.compile(r'"?(.*?\.\w{3,4})"?[ \t]+"?(\S+?)"?')
 _FILLER = re.compile(r"[_.-](list|kfold|labels?|images?)$|^(list|image_list)[_.-]", re.I)

@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..core.errors import DaermError, few, listed
-from ..core.progress import note
-from ..settings.reading import FirstReading, Reading
-from .images import EXTENSIONS
+from ...core.errors import DaermError, few, listed
+from ...core.progress import note
+from ...settings.reading import FirstReading, Reading
+from ..images import EXTENSIONS
+from ..names import SPLITS, TRAIN, WHOLE, split_in, tidy
 from .layout import infer_layout
 from .listing import Listing
-from .names import SPLITS, TRAIN, WHOLE, split_in, tidy
 
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "lost+found", "icon\r"}
 _SYSTEM_NAMES |= {"$recycle.bin", "system volume information"}

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..core.errors import DaermError, few, warn
-from ..settings.reading import Reading
-from .domains import Dataset, Domain
-from .files import ImageFiles
-from .images import dim_range
-from .names import likeness, split_in
+from ...core.errors import DaermError, few, warn
+from ...settings.reading import Reading
+from ..domains import Dataset, Domain
+from ..files import ImageFiles
+from ..images import dim_range
+from ..names import likeness, split_in
+from ..splits import Splits
 from .overlap import MANY, shared_inputs
-from .splits import Splits
 
 Finding = tuple[bool, str]  # whether it stops the work, and what to say
 _MOST_PAIRS = 5

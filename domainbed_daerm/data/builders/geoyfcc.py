@@ -11,9 +11,9 @@ from typing import IO, Any
 
 import pandas as pd
 
-from ..core.errors import DaermError, choices_hint
-from ..core.progress import progress
-from .listing import LABEL_SEPARATOR
+from ...core.errors import DaermError, choices_hint
+from ...core.progress import progress
+from ..readers.listing import LABEL_SEPARATOR
 
 MD5 = "db7419355b1e9827a2cf8f480ee36120"
 FIELDS = ("photo_id", "hash", "hash1", "hash2", "row_id", "country", "country_id")

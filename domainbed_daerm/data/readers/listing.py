@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ..core.errors import DaermError
-from ..networks.choice import is_large, shape_for_files
-from ..settings.declared import Settings
-from .domains import Dataset, Domain
-from .files import ImageFiles
-from .images import usual_side
-from .names import ordered, tidy
-from .preprocessing import Preprocessing
+from ...core.errors import DaermError
+from ...networks.choice import is_large, shape_for_files
+from ...settings.declared import Settings
+from ..domains import Dataset, Domain
+from ..files import ImageFiles
+from ..images import usual_side
+from ..names import ordered, tidy
+from ..preprocessing import Preprocessing
 
 LABEL_SEPARATOR = "|"
 _COLUMNS = ("paths", "labels", "domains", "splits", "files", "lines")

@@ -10,13 +10,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..storage.fingerprints import files_digest
-from ..storage.image_store import open_store
+from ...storage.fingerprints import files_digest
+from ...storage.image_store import open_store
+from ..domains import Dataset
+from ..files import ImageFiles
+from ..images import open_image
+from ..preprocessing import Preprocessing
 from . import augmentation
-from .domains import Dataset
-from .files import ImageFiles
-from .images import open_image
-from .preprocessing import Preprocessing
 
 _CARD_SHARE = 0.15  # of a GPU's free memory, that a store may take
 

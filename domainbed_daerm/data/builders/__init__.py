@@ -1,0 +1,1 @@
+"""The built-in dataset, and the builders of the benchmarks in the paper."""

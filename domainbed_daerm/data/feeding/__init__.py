@@ -1,0 +1,1 @@
+"""From the inputs of a split to batches on the device."""

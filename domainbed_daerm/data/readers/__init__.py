@@ -1,0 +1,1 @@
+"""The forms in which users bring data: folders, manifests, lists and arrays."""

@@ -1,0 +1,1 @@
+"""How the setting `fast` runs a backbone."""
