@@ -1,0 +1,130 @@
+"""Release 4f3b682 wrote the files in fixtures/4f3b682, and every later release must use them. Never regenerate them.
+
+`job.json` trains DAMatch on `images`, with a small backbone that has batch norms. `run` is its result, and
+`unfinished` is the same job, stopped after two of its four pretraining steps. `cached.json` trains on the vectors of
+fixtures/v1, and left its pretraining in `cache`.
+"""
+
+import csv
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, records_of
+from PIL import Image
+
+from domainbed_daerm import load
+from domainbed_daerm.storage.home import cache_folder
+
+RELEASED = ROOT / "tests/fixtures/4f3b682"
+NEW_SITE = sorted((RELEASED / "images/c").rglob("*.png"))
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(tmp_path, monkeypatch):
+    folder = shutil.copytree(RELEASED, tmp_path / "copy")
+    shutil.copy(ROOT / "tests/fixtures/v1/data.npz", folder)
+    monkeypatch.chdir(folder)
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def read_rows(path):
+    with open(path, newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def assert_released_logits(run, tolerance):
+    model = load(run)
+    x = model.preprocess(NEW_SITE)
+    expected = torch.tensor(read_json(RELEASED / "logits.json")["adapted"])
+    torch.testing.assert_close(model.adapt(x)(x), expected, atol=tolerance, rtol=tolerance)
+
+
+def assert_released_records(run, released_run):
+    for record, released in zip(records_of(Path(run)), records_of(RELEASED / released_run), strict=True):
+        numbers = {name: value for name, value in released.items() if name not in ("args", "hparams")}
+        assert {name: record[name] for name in numbers} == pytest.approx(numbers, abs=1e-3)
+
+
+def test_a_model_with_batch_norm_moments_predicts_the_same_without_its_backbones_file():
+    Path("weights.safetensors").unlink()
+    assert_released_logits("run", 1e-4)
+
+
+def test_predict_writes_the_same_labels_and_probabilities(daerm):
+    daerm("predict", "run", "images/c", "--probabilities", "--output", "today.csv")
+    for row, released in zip(read_rows("today.csv"), read_rows("predictions.csv"), strict=True):
+        assert (row["path"], row["label"]) == (released["path"], released["label"])
+        assert float(row["p_dark"]) == pytest.approx(float(released["p_dark"]), abs=1e-4)
+
+
+def test_a_run_that_was_stopped_during_pretraining_ends_as_the_unbroken_one_did(daerm):
+    printed = daerm("train", "--config", "job.json", "--output_dir", "unfinished")
+    assert "Resuming pretraining at step 2" in printed
+    assert_released_records("unfinished", "run")
+    assert_released_logits("unfinished", 1e-3)
+
+
+def test_the_command_in_a_runs_provenance_repeats_the_run(daerm):
+    words = shlex.split(read_json("run/provenance.json")["command"])
+    daerm(*words[words.index("domainbed_daerm") + 1 :])
+    assert_released_records("repeated-run", "run")
+    assert read_json("repeated-run/provenance.json").keys() >= read_json("run/provenance.json").keys()
+
+
+def test_a_cached_pretraining_is_listed_and_used(daerm):
+    shutil.copytree("cache", cache_folder())
+    listing = daerm("cache", "list")
+    assert "data, trial 0, test_envs [2]" in listing and "damaged" not in listing
+
+    # An entry serves only the version of torch that computed it.
+    released_torch = read_json("run/provenance.json")["versions"]["torch"]
+    if torch.__version__ != released_torch:
+        pytest.skip(f"the entry is for torch {released_torch}")
+    assert "Using the cached pretraining" in daerm("train", "--config", "cached.json", "--output_dir", "again")
+    assert_released_records("again", "cached")
+
+
+def test_an_image_store_is_listed_and_used(daerm):
+    def train(folder):
+        hparams = {"fast": True, "image_size": 8, "batch_size": 2}
+        options = ["--algorithm", "ERM", "--test_envs", "c", "--steps", 1, "--workers", 0, "--hparams", hparams]
+        daerm("train", "images", *options, "--output_dir", folder)
+        return records_of(Path(folder))
+
+    # A store's name comes from its files' places and time stamps, so the released store takes a new one's name.
+    with_a_new_store = train("first")
+    (store,) = cache_folder().glob("*.images")
+    (released,) = Path("cache").glob("*.images")
+    shutil.copyfile(released, store)
+    assert "30 images of 8x8" in daerm("cache", "list")
+    assert train("second") == with_a_new_store
+    assert store.read_bytes() == released.read_bytes()  # it was not built again
+
+
+def test_a_comparison_is_taken_up_with_no_run_repeated(daerm):
+    hparams = read_json("comparison/comparison.json")["hparams"]
+    options = ["--n_trials", 1, "--steps", 4, "--hparams", hparams, "--command_launcher", "local"]
+    printed = daerm("compare", "data.npz", "--output_dir", "comparison", *options)
+    assert "6 runs, of which 6 are finished" in printed
+    assert "44.8" in printed and "60.4" in printed  # the averages of ERM and DAMatch that the release printed
+
+
+def test_an_exports_description_still_says_how_to_prepare_an_image(daerm):
+    released = read_json("site.pt2.json")
+    steps = released["preprocessing"]
+    image = Image.open(NEW_SITE[0]).resize((steps["width"], steps["height"]), Image.Resampling.BILINEAR)
+    by_hand = (np.asarray(image) / 255 - steps["mean"]) / steps["std"]
+    np.testing.assert_allclose(load("run").preprocess(NEW_SITE[:1])[0].permute(1, 2, 0), by_hand, atol=1e-5)
+
+    daerm("export", "run", "--support", "images/c", "--output", "today.pt2")
+    today = read_json("today.pt2.json")
+    for name in released.keys() - {"version"}:
+        assert today[name] == released[name]
