@@ -9,16 +9,31 @@ import pytest
 from helpers import ROOT
 
 import domainbed_daerm
-from domainbed_daerm import DAERM, DAERMPlus, DAMatch
+from domainbed_daerm import DAERM, DaermError, DAERMPlus, DAMatch
 from domainbed_daerm.cli import build_parser
 from domainbed_daerm.data.readers.text import read_config
-from domainbed_daerm.settings.declared import DECLARED
+from domainbed_daerm.settings.declared import DECLARED, Settings
 from domainbed_daerm.settings.job import Job
+from domainbed_daerm.settings.validation import validated
 
 PACKAGE = ROOT / "domainbed_daerm"
 DOCS = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LAYERS = ["core", "settings", "networks", "storage", "data", "method", "model", "plugin", "training", "launchers"]
-LAYERS += ["report", "cli"]
+LAYERS = [
+    "core",
+    "settings",
+    "networks",
+    "storage",
+    "data",
+    "adapters",
+    "method",
+    "evaluation",
+    "model",
+    "plugin",
+    "training",
+    "launchers",
+    "report",
+    "cli",
+]
 
 
 def imports_of(path):
@@ -69,16 +84,52 @@ def test_the_settings_page_follows_the_declarations():
     assert [row for row in map(settings_row, DECLARED) if row not in lines] == []
 
 
+def anchors_of(page):
+    """The anchors that GitHub gives a page's headings. A comment in a code block is no heading."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.M | re.S)
+    headings = re.findall(r"^#+ (.*)", prose, re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.strip().lower()).replace(" ", "-") for heading in headings}
+
+
+def broken_links(page):
+    broken = []
+    for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text(encoding="utf-8")):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(link)
+    return broken
+
+
 @pytest.mark.parametrize("page", DOCS, ids=lambda path: path.name)
 def test_links_lead_somewhere_and_commands_parse(page):
+    assert broken_links(page) == []
     text = page.read_text(encoding="utf-8")
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
     for command in re.findall(r"^daerm (.*)", re.sub(r"\\?\n +", " ", text), re.M):
         assert build_parser().parse_args(shlex.split(command, comments=True)).command
 
 
+def test_the_link_check_finds_missing_files_and_anchors(tmp_path):
+    page = tmp_path / "a.md"
+    links = ["#using-fast-well", "a.md#using-fast-well", "#comment", "a.md#gone", "b.md"]
+    page.write_text("# Using `fast`, well\n```\n# comment\n```\n" + " ".join(f"[x]({link})" for link in links))
+    assert broken_links(page) == ["#comment", "a.md#gone", "b.md"]
+
+
+def checked_recipe(config):
+    """The job of a config file, with its settings checked as `daerm train` checks them."""
+    job = Job.read({**config, "data": "x", "output_dir": "y"})
+    Settings.read(validated(job.hparams, DECLARED, "setting"))
+    return job
+
+
 @pytest.mark.parametrize("name, lr, domains", [("lt_imagenet", 0.005, "60-69"), ("geo_yfcc", 0.04, "47-61")])
 def test_the_large_scale_recipes_are_valid_jobs(name, lr, domains):
-    job = Job.read({**read_config(ROOT / f"sweeps/{name}.toml"), "data": "x", "output_dir": "y"})
+    job = checked_recipe(read_config(ROOT / f"sweeps/{name}.toml"))
     assert (job.hparams["lr"], job.hparams["proto_steps"], job.test_envs) == (lr, 1300, [domains])
+
+
+@pytest.mark.parametrize("hparams, message", [({"lrr": -1}, "Unknown setting 'lrr'"), ({"lr": -1}, "lr must be")])
+def test_the_recipe_check_refuses_bad_settings(hparams, message):
+    with pytest.raises(DaermError, match=message):
+        checked_recipe({"hparams": hparams})

@@ -1,58 +1,89 @@
-"""Choosing a device, and the two ways across: `upload` and `read_back`."""
+"""Choosing a device, and moving data to it (`upload`) and from it (`read_back`) with as few waits as possible."""
 
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .errors import DaermError
 
+_ALIGNMENT = 64  # bytes; a tensor that starts at a multiple of this can have any type
+
 
 def choose_device(name: str | None) -> torch.device:
+    """The device for `name`: "cpu", "cuda", or None for a GPU if there is one. Each torchrun process gets its own."""
     if name == "cpu" or (name is None and not torch.cuda.is_available()):
         return torch.device("cpu")
     number = int(os.environ.get("LOCAL_RANK", 0))
-    if number >= (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if number >= count:
         raise DaermError(f"There is no GPU {number}, of {count} that torch sees. Use fewer processes, or --device cpu.")
     torch.cuda.set_device(number)
     return torch.device("cuda", number)
 
 
 def device_of(module: nn.Module) -> torch.device:
+    """The device that holds the module's first parameter."""
     return next(module.parameters()).device
 
 
 def at_least_float32(x: Tensor) -> Tensor:
+    """`x` as float32, unless it is float64 already."""
     return x if x.dtype == torch.float64 else x.float()
 
 
-def upload(arrays: Mapping[str, Any], device: torch.device) -> dict[str, Tensor]:
-    """All `arrays` in one copy. It is from pinned memory, so the host does not wait for a GPU."""
-    parts = {name: torch.as_tensor(array) for name, array in arrays.items()}
-    lengths = [64 * (part.numel() * part.element_size() // 64 + 1) for part in parts.values()]  # keeps each aligned
+def upload(arrays: Mapping[str, Tensor | np.ndarray], device: torch.device) -> dict[str, Tensor]:
+    """Move all `arrays` to `device` in one copy. It starts from pinned memory, so the host does not wait for a GPU."""
+    tensors = {name: torch.as_tensor(array) for name, array in arrays.items()}
+    total_bytes = sum(_padded_bytes(tensor) for tensor in tensors.values())
+    packed = torch.empty(total_bytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    for name, view in _views_into(packed, tensors).items():
+        view.copy_(tensors[name])
+    return _views_into(packed.to(device, non_blocking=True), tensors)
 
-    def views(packed: Tensor) -> dict[str, Tensor]:
-        pieces = zip(parts.items(), packed.split(lengths))
-        return {name: piece.view(part.dtype)[: part.numel()].view(part.shape) for (name, part), piece in pieces}
 
-    packed = torch.empty(sum(lengths), dtype=torch.uint8, pin_memory=device.type == "cuda")
-    for name, view in views(packed).items():
-        view.copy_(parts[name])
-    return views(packed.to(device, non_blocking=True))
+def _padded_bytes(tensor: Tensor) -> int:
+    size = tensor.numel() * tensor.element_size()
+    return _ALIGNMENT * (size // _ALIGNMENT + 1)
+
+
+def _views_into(packed: Tensor, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Consecutive pieces of the bytes `packed`, with the types and shapes of `tensors`."""
+    pieces = packed.split([_padded_bytes(tensor) for tensor in tensors.values()])
+    views = {}
+    for (name, tensor), piece in zip(tensors.items(), pieces):
+        values = piece.view(tensor.dtype)[: tensor.numel()]
+        views[name] = values.view(tensor.shape)
+    return views
 
 
 def read_back(steps: Sequence[Mapping[str, Tensor]], first_step: int, lr_name: str) -> list[dict[str, float]]:
-    """The logged values of consecutive steps, for one wait. Training stops at one that is not finite."""
-    flat = [value.detach().double().reshape(()) for values in steps for value in values.values()]
-    numbers = iter(torch.stack(flat).tolist() if flat else [])
-    logged = [dict(zip(values, numbers)) for values in steps]
+    """Bring the logged values of several steps to the host in one wait, and stop training if one is not finite.
+
+    Parameters
+    ----------
+    steps
+        For each of some consecutive steps, its scalar tensors by name.
+    first_step
+        The number of the first of them, for the message.
+    lr_name
+        The setting that holds this phase's learning rate, for the message.
+
+    Returns
+    -------
+    The same values as Python floats.
+    """
+    scalars = [value.detach().double().reshape(()) for values in steps for value in values.values()]
+    numbers = iter(torch.stack(scalars).tolist() if scalars else [])
+    logged = [{name: next(numbers) for name in values} for values in steps]
     for step, values in enumerate(logged, first_step):
-        if bad := [value for value in values.values() if not math.isfinite(value)]:
-            raise DaermError(
-                f"The loss is {bad[0]} at step {step}, so training stops. "
-                f"Check the inputs for NaN or infinity, or lower `{lr_name}`."
-            )
+        for value in values.values():
+            if not math.isfinite(value):
+                raise DaermError(
+                    f"The loss is {value} at step {step}, so training stops. "
+                    f"Check the inputs for NaN or infinity, or lower `{lr_name}`."
+                )
     return logged

@@ -1,4 +1,4 @@
-"""The one exception for faults that a user can fix."""
+"""The one exception for faults that a user can fix, and the phrases from which its messages are made."""
 
 import difflib
 import re
@@ -10,37 +10,66 @@ LESS_MEMORY = "Lower batch_size, proto_batch_size or image_size, or in `daerm tr
 
 
 class DaermError(ValueError):
-    """Bad input, settings or environment. The message names the cause and the fix."""
+    """Bad input, settings or environment.
+
+    The `daerm` command prints such an error without a traceback, and exits with code 2.
+
+    Parameters
+    ----------
+    message : str
+        Names the cause and the fix.
+
+    Examples
+    --------
+    >>> import domainbed_daerm as daerm
+    >>> try:
+    ...     daerm.load("no-such-run")
+    ... except daerm.DaermError as error:
+    ...     print(error)
+    There is no model no-such-run. ...
+    """
 
 
 def warn(message: str) -> None:
+    """Issue a warning that points at whoever called the calling function."""
     warnings.warn(message, stacklevel=3)
 
 
 def choices_hint(word: str, valid: Iterable[str]) -> str:
-    """The sentence that follows "unknown X": the closest valid name, or all of them."""
+    """The sentence that follows "Unknown X.": it suggests the valid name closest to `word`, or lists them all."""
     names = list(valid)
     close = difflib.get_close_matches(word, names, n=1, cutoff=0.75)
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."
+    if close:
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {', '.join(names)}."
 
 
 def listed(items: list[str], limit: int = 20) -> str:
-    """An indented list for a message."""
-    lines = items[:limit] + ([f"... and {len(items) - limit} more"] if len(items) > limit else [])
+    """The first `limit` items for a message, each on an indented line of its own."""
+    lines = items[:limit]
+    if len(items) > limit:
+        lines.append(f"... and {len(items) - limit} more")
     return "".join(f"\n  {line}" for line in lines)
 
 
 def few(names: Collection[str], limit: int = 5) -> str:
-    """Some names for a sentence. Those of a set come sorted."""
-    items = sorted(names) if isinstance(names, set) else list(names)
-    return ", ".join(map(repr, items[:limit])) + (f" and {len(items) - limit} more" if len(items) > limit else "")
+    """The first `limit` names for a sentence, quoted. A set is sorted first, so that the message does not vary."""
+    ordered = sorted(names) if isinstance(names, set) else list(names)
+    shown = ", ".join(repr(name) for name in ordered[:limit])
+    if len(ordered) > limit:
+        return f"{shown} and {len(ordered) - limit} more"
+    return shown
 
 
 @contextmanager
 def explaining_lack_of_memory() -> Iterator[None]:
+    """Turn running out of memory in this block into a DaermError that names the settings to lower."""
     try:
         yield
-    except (MemoryError, RuntimeError) as error:  # the CPU's allocator, and a loader's worker, raise plain ones
-        if not isinstance(error, MemoryError) and not re.search("out of memory|(can't|to) allocate", str(error)):
+    except (MemoryError, RuntimeError) as error:
+        # torch's CPU allocator and a loader's workers raise a plain RuntimeError, which only its text gives away.
+        is_about_memory = isinstance(error, MemoryError) or re.search("out of memory|(can't|to) allocate", str(error))
+        if not is_about_memory:
             raise
-        raise DaermError(f"There is not enough memory ({str(error)[:200].strip()}). {LESS_MEMORY}") from None
+        cause = str(error)[:200].strip()
+        raise DaermError(f"There is not enough memory ({cause}). {LESS_MEMORY}") from None

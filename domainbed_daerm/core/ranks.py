@@ -11,11 +11,14 @@ T = TypeVar("T")
 class Ranks:
     """One process with every row. Under torchrun, `DistributedRanks` takes its place."""
 
-    rank, size = 0, 1
+    rank = 0  # this process's number
+    size = 1  # the number of processes
 
     def share(self, rows: int) -> slice:
         """This process's part of `rows` rows. Parts are contiguous and in rank order."""
-        return slice(rows * self.rank // self.size, rows * (self.rank + 1) // self.size)
+        start = rows * self.rank // self.size
+        stop = rows * (self.rank + 1) // self.size
+        return slice(start, stop)
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Run `work` in the first process alone, and give its result to all."""

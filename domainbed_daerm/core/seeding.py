@@ -4,15 +4,15 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
 
 
-def seed_of(*parts: Any) -> int:
-    """DomainBed's `seed_hash`: the low 31 bits of the MD5 of the tuple's text."""
-    return int.from_bytes(hashlib.md5(repr(parts).encode()).digest(), "big") & 0x7FFFFFFF
+def seed_of(*parts: object) -> int:
+    """A seed that depends on all `parts`. It equals DomainBed's `seed_hash`: the low 31 bits of their text's MD5."""
+    digest = hashlib.md5(repr(parts).encode()).digest()
+    return int.from_bytes(digest, "big") % 2**31
 
 
 def seed_cpu(seed: int) -> None:
@@ -24,7 +24,9 @@ def seed_cpu(seed: int) -> None:
 
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    """Seed Python, NumPy, torch and any GPU `device` for this block, and restore their random states afterwards."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     gpus = [device] if device is not None and device.type == "cuda" else []
     with torch.random.fork_rng(devices=gpus):
         seed_cpu(seed)

@@ -6,34 +6,69 @@ from functools import partial
 from typing import Any, Literal
 
 from ..core.errors import DaermError
-from .validation import declarations, declare
+from .validation import Draw, declarations, declare
 
-# Who owns a setting. Only ADAPTIVE ones are added to DomainBed's registry, and only for our algorithms.
-DOMAINBED, ADAPTIVE, ANY_JOB, LOOP = "domainbed", "adaptive", "any job", "daerm train"
-_shared, _adaptive = partial(declare, scope=DOMAINBED, source="DomainBed"), partial(declare, scope=ADAPTIVE)
-_any_job, _loop = partial(declare, scope=ANY_JOB), partial(declare, scope=LOOP)
+# A setting's scope says who reads it.
+DOMAINBED = "domainbed"  # DomainBed has it too, with the same meaning
+ADAPTIVE = "adaptive"  # our algorithms; only these settings are added to DomainBed's registry
+ANY_JOB = "any job"  # the datasets and networks, whatever the algorithm
+LOOP = "daerm train"  # the built-in loop alone
+
+# A setting's source says where its default comes from: "P" is the paper, and "A" is its appendix.
+_shared = partial(declare, scope=DOMAINBED, source="DomainBed")
+_searched = partial(declare, scope=DOMAINBED, source="A")  # its draws are DomainBed's, which a test holds them to
+_adaptive = partial(declare, scope=ADAPTIVE)
+_any_job = partial(declare, scope=ANY_JOB)
+_loop = partial(declare, scope=LOOP)
 
 
-def _searched(default: Any, meaning: str, draw: Any, small_draw: Any = None, **details: Any) -> Any:
-    """The draws are DomainBed's, which a test holds them to."""
-    return _shared(default, meaning, draw=draw, small_draw=small_draw, source="A", **details)
-
-
-def _power(base: int, low: float, high: float, kind: type = float) -> Any:
+def _log_uniform(base: int, low: float, high: float, kind: type = float) -> Draw:
+    """Draws base ** u, where u is uniform between `low` and `high`."""
     return lambda rng: kind(base ** rng.uniform(low, high))
 
 
 @dataclass(frozen=True)
 class Settings:
-    """A job's validated settings. The plain defaults are those for a pretrained backbone."""
+    """A job's validated settings.
 
-    lr: float = _searched(5e-5, "Main learning rate.", _power(10, -5, -3.5), _power(10, -4.5, -2.5), small=1e-3, gt=0)
-    batch_size: int = _searched(
-        32, "Inputs per domain in a main step.", _power(2, 3, 5.5, int), _power(2, 3, 9, int), small=64, ge=1
+    A field's first value is its default for a pretrained backbone, and `small` is that for a network that is
+    trained from scratch.
+    """
+
+    # Settings that DomainBed's random search draws.
+    lr: float = _searched(
+        5e-5,
+        "Main learning rate.",
+        gt=0,
+        draw=_log_uniform(10, -5, -3.5),
+        small=1e-3,
+        small_draw=_log_uniform(10, -4.5, -2.5),
     )
-    weight_decay: float = _searched(0.0, "Weight decay of the main phase.", _power(10, -6, -2), lambda _: 0.0, ge=0)
-    resnet_dropout: float = _searched(0.0, "Dropout on a backbone.", lambda rng: rng.choice([0, 0.1, 0.5]), ge=0, lt=1)
-    mmd_gamma: float = _searched(1.0, "Weight of the MMD or CORAL penalty.", _power(10, -1, 1), ge=0)
+    batch_size: int = _searched(
+        32,
+        "Inputs per domain in a main step.",
+        ge=1,
+        draw=_log_uniform(2, 3, 5.5, int),
+        small=64,
+        small_draw=_log_uniform(2, 3, 9, int),
+    )
+    weight_decay: float = _searched(
+        0.0,
+        "Weight decay of the main phase.",
+        ge=0,
+        draw=_log_uniform(10, -6, -2),
+        small_draw=lambda rng: 0.0,
+    )
+    resnet_dropout: float = _searched(
+        0.0,
+        "Dropout on a backbone.",
+        ge=0,
+        lt=1,
+        draw=lambda rng: rng.choice([0, 0.1, 0.5]),
+    )
+    mmd_gamma: float = _searched(1.0, "Weight of the MMD or CORAL penalty.", ge=0, draw=_log_uniform(10, -1, 1))
+
+    # DomainBed's other settings.
     class_balanced: bool = _shared(False, "Draw every class equally often.")
     data_augmentation: bool = _shared(True, "Augment large training images.")
     freeze_bn: bool = _shared(True, "Keep a pretrained backbone's batch-norm statistics.", source="A")
@@ -42,6 +77,7 @@ class Settings:
     mlp_depth: int = _shared(3, "Its number of layers.", ge=2)
     mlp_dropout: float = _shared(0.0, "Its dropout.", ge=0, lt=1)
 
+    # The prototypes, and how they are pretrained (Algorithm 1).
     proto_steps: int = _adaptive(1000, "Pretraining steps.", small=300, ge=0, source="A")
     proto_domains: int = _adaptive(4, "Domains per pretraining step, or all if fewer.", ge=2, source="A")
     proto_batch_size: int = _adaptive(32, "Inputs per domain in a pretraining step.", ge=2, source="A")
@@ -56,8 +92,12 @@ class Settings:
     proto_source: Literal["prototype", "softmax", "mean", "random", "none"] = _adaptive(
         "prototype", "The rows of the paper's Table 3.", source="P"
     )
+
+    # The network that takes an input and a prototype (Algorithm 2).
     feature_dim: int | None = _adaptive(1024, "Linear layer on the features; null: none.", small=None, ge=1, source="P")
     bottleneck_dim: int = _adaptive(1024, "Width of the layer that joins the two.", small=512, ge=1, source="P")
+
+    # Our changes to the paper's method.
     proto_standardize: bool | None = _adaptive(None, "Centre and scale prototypes; null: if `proto_scale` is set.")
     proto_scale: float | None = _adaptive(None, "Their spread after that; null: 1; 0 is a control.", small=2.0, ge=0)
     proto_sketch: float = _adaptive(0.0, "Weight of a fixed projection of the inputs beside Φ.", ge=0)
@@ -69,9 +109,12 @@ class Settings:
     weight_average: bool = _adaptive(False, "Predict with a running mean of weights.")
     average_power: int = _adaptive(3, "In it, step t counts as t to this power; 0: all alike.", ge=0)
     calibrate: Literal["none", "moments", "classes", "both"] = _adaptive("none", "Fit the network to each domain.")
+
+    # How our algorithms are run.
     bf16: bool | None = _adaptive(None, "Run the networks in bfloat16; null: with `fast`, if the GPU has it.")
     torch_compile: bool = _adaptive(False, "Train through torch.compile.")
 
+    # The inputs and the backbone, for every algorithm of a job.
     fast: bool = _any_job(False, "Decode images once, augment on the device, and run the backbone well.")
     backbone: str | None = _any_job(None, "A timm model, in place of the usual network.")
     backbone_weights: str | None = _any_job(None, "A local file with that model's weights.")
@@ -80,6 +123,7 @@ class Settings:
     digits_as_images: bool = _any_job(False, "RotatedDigits as 28x28 images, not vectors.")
     eval_train_points: int | None = _any_job(None, "Score only this many of a training `in` split; null: all.", ge=1)
 
+    # The built-in loop.
     optimizer: Literal["adam", "sgd"] = _loop("adam", "Optimiser of both phases.", source="A")
     momentum: float = _loop(0.9, "SGD's momentum.", ge=0, lt=1)
     lr_schedule: Literal["constant", "cosine", "step"] = _loop("constant", "`step` divides by 10 after each third.")
@@ -88,15 +132,18 @@ class Settings:
 
     @property
     def spread(self) -> float | None:
-        """That of the standardised prototypes, or None if they are joined as they are."""
+        """The spread to which prototypes are standardised, or None if they are joined to the features as they are."""
         if self.proto_standardize is None:
             return self.proto_scale
-        return (1.0 if self.proto_scale is None else self.proto_scale) if self.proto_standardize else None
+        if not self.proto_standardize:
+            return None
+        return 1.0 if self.proto_scale is None else self.proto_scale
 
     @classmethod
     def read(cls, hparams: Mapping[str, Any]) -> "Settings":
-        """Those of `hparams` that are declared here, validated."""
-        settings = cls(**{name: DECLARED[name].checked(name, v) for name, v in hparams.items() if name in DECLARED})
+        """Validate the keys of `hparams` that are declared here. Other keys are ignored."""
+        values = {name: DECLARED[name].checked(name, value) for name, value in hparams.items() if name in DECLARED}
+        settings = cls(**values)
         if settings.backbone_weights is not None and settings.backbone is None:
             raise DaermError("backbone_weights is set but backbone is not. Name the timm model that they belong to.")
         if settings.fast and settings.torch_compile:
@@ -108,12 +155,17 @@ DECLARED = declarations(Settings)
 
 
 def names_in(scope: str) -> list[str]:
+    """The names of the settings that have this scope, in the order of their declaration."""
     return [name for name, setting in DECLARED.items() if setting.scope == scope]
 
 
 def data_settings(hparams: Mapping[str, Any]) -> Settings:
-    """Just what decides the inputs and the backbone. The rest may mean something else to another algorithm."""
-    # Checkouts from before `freeze_bn` always froze, as our default does.
+    """Read only the settings that decide the inputs and the backbone. The rest keep their defaults.
+
+    The other keys of `hparams` may belong to an algorithm that is not ours, and mean something else there.
+    """
+    # DomainBed checkouts from before `freeze_bn` lack that key. They always froze, as our default does.
     names = [*names_in(ANY_JOB), "resnet_dropout", "freeze_bn", "data_augmentation"]
-    names += ["bf16"] if hparams.get("fast") else []
+    if hparams.get("fast"):
+        names.append("bf16")
     return Settings.read({name: hparams[name] for name in names if name in hparams})
