@@ -16,9 +16,11 @@ class BuildWithHook(build_py):
     """
 
     def run(self) -> None:
+        """Build the package as usual, then add the three files."""
         super().run()
-        # An editable build throws build_lib away, and points install_lib at the wheel's root.
-        root = Path(self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib)
+        root = Path(self.build_lib)
+        if self.editable_mode:  # this build throws build_lib away, and points install_lib at the wheel's root
+            root = Path(self.get_finalized_command("install").install_lib)
         root.mkdir(parents=True, exist_ok=True)
         shutil.copyfile("domainbed_daerm/plugin/hook.py", root / f"{HOOK}.py")
         (root / "domainbed_daerm.pth").write_text(f"import {HOOK}; {HOOK}.install()\n")

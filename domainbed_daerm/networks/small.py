@@ -8,18 +8,20 @@ from torch import Tensor, nn
 
 
 class Perceptron(nn.Module):
-    """For vectors: `depth` linear layers, with no activation after the last."""
+    """For vectors of length `size`: `depth` linear layers, with no activation after the last."""
 
     def __init__(self, size: int, width: int, depth: int, dropout: float) -> None:
         super().__init__()
-        self.n_outputs, self.rate = width, dropout
+        self.n_outputs = width
+        self.dropout_rate = dropout
         self.input = nn.Linear(size, width)
         self.hiddens = nn.ModuleList(nn.Linear(width, width) for _ in range(depth - 2))
         self.output = nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
+        """From (rows, size) to (rows, width)."""
         for layer in (self.input, *self.hiddens):
-            x = F.dropout(layer(x), self.rate, self.training).relu()
+            x = F.dropout(layer(x), self.dropout_rate, self.training).relu()
         return self.output(x)
 
 
@@ -30,38 +32,61 @@ class SmallConvNet(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        for i, (width, stride) in enumerate([(64, 1), (128, 2), (128, 1), (128, 1)]):
-            self.add_module(f"conv{i + 1}", nn.Conv2d(channels, width, 3, stride, 1))
-            self.add_module(f"bn{i}", nn.GroupNorm(8, width))
-            channels = width
+        self.conv1 = nn.Conv2d(channels, 64, 3, padding=1)
+        self.bn0 = nn.GroupNorm(8, 64)
+        self.conv2 = nn.Conv2d(64, 128, 3, stride=2, padding=1)
+        self.bn1 = nn.GroupNorm(8, 128)
+        self.conv3 = nn.Conv2d(128, 128, 3, padding=1)
+        self.bn2 = nn.GroupNorm(8, 128)
+        self.conv4 = nn.Conv2d(128, 128, 3, padding=1)
+        self.bn3 = nn.GroupNorm(8, 128)
 
     def forward(self, x: Tensor) -> Tensor:
-        for i in range(4):
-            x = getattr(self, f"bn{i}")(getattr(self, f"conv{i + 1}")(x).relu())
+        """From (rows, channels, height, width) to (rows, 128)."""
+        x = self.bn0(self.conv1(x).relu())
+        x = self.bn1(self.conv2(x).relu())
+        x = self.bn2(self.conv3(x).relu())
+        x = self.bn3(self.conv4(x).relu())
         return x.mean((2, 3))
 
 
 class _PreActivationBlock(nn.Module):
-    def __init__(self, before: int, after: int, stride: int) -> None:
+    """A residual block in which the norm and the ReLU come before each convolution."""
+
+    def __init__(self, in_channels: int, out_channels: int, stride: int) -> None:
         super().__init__()
-        self.bn1, self.conv1 = nn.BatchNorm2d(before), nn.Conv2d(before, after, 3, 1, 1)
-        self.bn2, self.conv2 = nn.BatchNorm2d(after), nn.Conv2d(after, after, 3, stride, 1)
-        self.shortcut = nn.Sequential(*([] if before == after else [nn.Conv2d(before, after, 1, stride)]))
+        self.bn1 = nn.BatchNorm2d(in_channels)
+        self.conv1 = nn.Conv2d(in_channels, out_channels, 3, padding=1)
+        self.bn2 = nn.BatchNorm2d(out_channels)
+        self.conv2 = nn.Conv2d(out_channels, out_channels, 3, stride=stride, padding=1)
+        if in_channels == out_channels:
+            self.shortcut = nn.Sequential()
+        else:
+            self.shortcut = nn.Sequential(nn.Conv2d(in_channels, out_channels, 1, stride=stride))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.conv2(self.bn2(self.conv1(self.bn1(x).relu())).relu()) + self.shortcut(x)
+        residual = self.conv1(self.bn1(x).relu())
+        residual = self.conv2(self.bn2(residual).relu())
+        return residual + self.shortcut(x)
+
+
+def _two_blocks(in_channels: int, out_channels: int, stride: int) -> nn.Sequential:
+    return nn.Sequential(
+        _PreActivationBlock(in_channels, out_channels, stride),
+        _PreActivationBlock(out_channels, out_channels, 1),
+    )
 
 
 class WideResNet(nn.Sequential):
-    """For 32x32 images: WRN-16-2 (Zagoruyko and Komodakis, 2016)."""
+    """For 32x32 images: WRN-16-2 (Zagoruyko and Komodakis, 2016). The layers run in the order in which they are set."""
 
     n_outputs = 128
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.conv1 = nn.Conv2d(channels, 16, 3, 1, 1)
-        for i, (width, stride) in enumerate([(32, 1), (64, 2), (128, 2)], start=1):
-            blocks = _PreActivationBlock(width // 2, width, stride), _PreActivationBlock(width, width, 1)
-            self.add_module(f"layer{i}", nn.Sequential(*blocks))
-        self.bn1 = nn.BatchNorm2d(self.n_outputs, momentum=0.9)
+        self.conv1 = nn.Conv2d(channels, 16, 3, padding=1)
+        self.layer1 = _two_blocks(16, 32, stride=1)
+        self.layer2 = _two_blocks(32, 64, stride=2)
+        self.layer3 = _two_blocks(64, 128, stride=2)
+        self.bn1 = nn.BatchNorm2d(128, momentum=0.9)
         self.pool = nn.Sequential(nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())

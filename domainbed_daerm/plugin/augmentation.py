@@ -6,29 +6,50 @@ from typing import Any
 from torch.utils.data import Dataset
 from torchvision import transforms
 
-_AUGMENTATIONS = {"RandomHorizontalFlip", "RandomVerticalFlip", "RandomGrayscale", "ColorJitter", "RandomErasing"}
-_AUGMENTATIONS |= {"RandAugment", "AutoAugment", "TrivialAugmentWide", "AugMix"}
+_AUGMENTATIONS = {
+    "AugMix",
+    "AutoAugment",
+    "ColorJitter",
+    "RandAugment",
+    "RandomErasing",
+    "RandomGrayscale",
+    "RandomHorizontalFlip",
+    "RandomVerticalFlip",
+    "TrivialAugmentWide",
+}
 
 
 def unaugmented(dataset: Any) -> Any:
-    """A copy that shares the data. Other random transforms stay, since they may be what makes the domain."""
+    """A copy of `dataset` that shares its data, and does not augment it.
+
+    Only torchvision's usual augmentations are removed. Other random transforms stay, since they may be what
+    makes the domain.
+    """
     if not isinstance(dataset, Dataset):
         return dataset
-    changed = {name: unaugmented(vars(dataset).get(name)) for name in ("underlying_dataset", "dataset")}
-    if isinstance(parts := vars(dataset).get("datasets"), list):
-        changed["datasets"] = [unaugmented(part) for part in parts]
-    changed["transform"] = _plain(vars(dataset).get("transform"))
     plain = copy.copy(dataset)
-    vars(plain).update({name: value for name, value in changed.items() if name in vars(dataset)})
+    attributes = vars(plain)
+    for name in ("underlying_dataset", "dataset"):  # DomainBed's splits, and torch's Subset
+        if name in attributes:
+            attributes[name] = unaugmented(attributes[name])
+    if isinstance(attributes.get("datasets"), list):  # torch's ConcatDataset
+        attributes["datasets"] = [unaugmented(part) for part in attributes["datasets"]]
+    if "transform" in attributes:
+        attributes["transform"] = _without_augmentation(attributes["transform"])
     return plain
 
 
-def _plain(transform: Any) -> Any:
-    kind = type(transform).__name__ if type(transform).__module__.startswith("torchvision.") else None
-    if kind == "Compose":
-        return transforms.Compose([_plain(step) for step in transform.transforms])
-    if kind == "RandomResizedCrop":  # the whole image at that size, as DomainBed gives it to a test domain
+def _without_augmentation(transform: Any) -> Any:
+    if not type(transform).__module__.startswith("torchvision."):
+        return transform
+    name = type(transform).__name__  # the same in both of torchvision's sets of transforms
+    if name == "Compose":
+        return transforms.Compose([_without_augmentation(step) for step in transform.transforms])
+    if name == "RandomResizedCrop":  # a test domain gets the whole image at that size
         return transforms.Resize(transform.size, transform.interpolation)
-    if kind == "RandomCrop":
+    if name == "RandomCrop":
         return transforms.CenterCrop(transform.size)
-    return transforms.Compose([]) if kind in _AUGMENTATIONS and getattr(transform, "p", 0) < 1 else transform
+    is_always_applied = getattr(transform, "p", 0) >= 1  # then it is part of the domain
+    if name in _AUGMENTATIONS and not is_always_applied:
+        return transforms.Compose([])
+    return transform

@@ -5,7 +5,14 @@ from pathlib import Path
 
 
 def find_checkout() -> Path | None:
-    """$DOMAINBED_DIR if it is set; otherwise the current folder, or ~/DomainBed."""
+    """The folder that DOMAINBED_DIR names if that is set, and otherwise the current folder or ~/DomainBed.
+
+    None means that no such folder holds DomainBed.
+    """
     named = os.environ.get("DOMAINBED_DIR")
-    places = [Path(place).expanduser().absolute() for place in ([named] if named else [".", "~/DomainBed"])]
-    return next((place for place in places if (place / "domainbed" / "algorithms.py").is_file()), None)
+    places = [named] if named else [".", "~/DomainBed"]
+    for place in places:
+        folder = Path(place).expanduser().absolute()
+        if (folder / "domainbed" / "algorithms.py").is_file():
+            return folder
+    return None

@@ -15,7 +15,17 @@ from .registration import register
 
 
 def held_out_domains(args: dict[str, Any], hparams: dict[str, Any]) -> Iterator[tuple[str, Inputs, DataLoader]]:
-    """For each test domain: its name, the inputs of its `out` split, and batches of its `in` split."""
+    """Split a job's test domains exactly as DomainBed's train script did.
+
+    Parameters
+    ----------
+    args, hparams
+        Those of one of the job's records.
+
+    Yields
+    ------
+    For each test domain: its name, the inputs of its `out` split to adapt to, and labelled batches of its `in` split.
+    """
     checkout = find_checkout()
     if checkout is None:
         raise DaermError(f"Reading {args['dataset']} needs DomainBed. Set DOMAINBED_DIR to your checkout.")
@@ -24,9 +34,12 @@ def held_out_domains(args: dict[str, Any], hparams: dict[str, Any]) -> Iterator[
     from domainbed import datasets
     from domainbed.lib import misc
 
+    dataset_class = datasets.get_dataset_class(args["dataset"])
     with seeded(args["seed"]):  # the MNIST datasets are shuffled by the job's seed
-        dataset = datasets.get_dataset_class(args["dataset"])(args["data_dir"], args["test_envs"], hparams)
+        dataset = dataset_class(args["data_dir"], args["test_envs"], hparams)
     for env in args["test_envs"]:
-        cut = int(len(dataset[env]) * args["holdout_fraction"])
-        support, scored = misc.split_dataset(dataset[env], cut, misc.seed_hash(args["trial_seed"], env))
-        yield (dataset.ENVIRONMENTS[env], inputs_of(support, support._daerm_environment), DataLoader(scored, 64))
+        out_size = int(len(dataset[env]) * args["holdout_fraction"])
+        seed = misc.seed_hash(args["trial_seed"], env)
+        out_split, in_split = misc.split_dataset(dataset[env], out_size, seed)
+        support = inputs_of(out_split, out_split._daerm_environment)
+        yield dataset.ENVIRONMENTS[env], support, DataLoader(in_split, batch_size=64)

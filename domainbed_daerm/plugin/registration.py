@@ -1,6 +1,7 @@
 """Adds the plugin to DomainBed's modules, if the checkout fits."""
 
 import functools
+from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -13,11 +14,28 @@ from .hook import MODULES
 def register() -> None:
     """Add the algorithms, datasets, settings and launchers to DomainBed.
 
-    The start-up hook does this for you. Call it where the hook cannot run, as under `python -S`.
+    The start-up hook does this for you. Call it where the hook cannot run, as under `python -S`. It takes no
+    parameters, and calling it again changes nothing.
+
+    Raises
+    ------
+    DaermError
+        If DomainBed cannot be imported, or is a fork that the plugin does not fit.
+
+    Examples
+    --------
+    In DomainBed's folder, or with that folder on PYTHONPATH:
+
+    >>> import domainbed_daerm as daerm
+    >>> daerm.register()
+    >>> from domainbed import algorithms
+    >>> "DAERM" in algorithms.ALGORITHMS
+    True
     """
     try:
         import_module("domainbed")
-        if reason := why_unfit(imported_package()):
+        reason = why_unfit(imported_package())
+        if reason:
             raise misfit(reason)
         for name in MODULES:
             extend(import_module(name))
@@ -28,31 +46,42 @@ def register() -> None:
 
 
 def extend(module: ModuleType) -> None:
-    if vars(module).get("_daerm_spec") is module.__spec__:  # a reload brings a new spec, and wipes our changes
+    """Add the plugin's part to one of DomainBed's modules, which has just been imported."""
+    # The module is marked with its spec, because a reload wipes our changes and brings a new spec.
+    if vars(module).get("_daerm_spec") is module.__spec__:
         return
     name = module.__name__.removeprefix("domainbed.")
-    lacking = [f"{module.__name__} has no {needed}" for needed in NEEDS[name] if not hasattr(module, needed)]
-    if reason := why_unfit(imported_package()) or ", ".join(lacking):
+
+    reason = why_unfit(imported_package())
+    if not reason:  # the source may hide a lack, as behind a star import
+        lacking = [needed for needed in NEEDS[name] if not hasattr(module, needed)]
+        reason = ", ".join(f"{module.__name__} has no {needed}" for needed in lacking)
+    if reason:
         if name == "algorithms" and hasattr(module, "get_algorithm_class"):
             vars(module)["get_algorithm_class"] = _explaining(module.get_algorithm_class, reason)
         return
-    # Each is extended by our module of the same name, and those of `lib` by the bridge. Imported only when needed.
-    import_module(".bridge" if name.startswith("lib.") else f".{name}", __package__).extend(module)
+
+    # The bridge extends the modules of `lib`, and each other one is extended by our module of the same name.
+    # Ours is imported only now, so that a process pays only for the parts of DomainBed that it uses.
+    our_name = "bridge" if name.startswith("lib.") else name
+    import_module(f".{our_name}", __package__).extend(module)
     vars(module)["_daerm_spec"] = module.__spec__
 
 
-def _explaining(original: Any, reason: str) -> Any:
+def _explaining(original: Callable[..., type], reason: str) -> Callable[..., type]:
     """The one change to a checkout that does not fit: when it lacks one of our algorithms, it says why."""
 
     @functools.wraps(original)
-    def get_algorithm_class(*args: Any, **kwargs: Any) -> Any:
+    def get_algorithm_class(*args: Any, **kwargs: Any) -> type:
         try:
             return original(*args, **kwargs)
         except Exception:
             from ..method.algorithms.registry import registered
 
-            if any(name in (*args, *kwargs.values()) and name != kind.baseline for name, kind in registered().items()):
-                raise misfit(reason) from None
+            arguments = [*args, *kwargs.values()]  # a fork may have renamed the parameter
+            for name, algorithm in registered().items():
+                if name in arguments and name != algorithm.baseline:
+                    raise misfit(reason) from None
             raise
 
     return get_algorithm_class

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ..core.errors import DaermError
 from ..core.progress import progress
@@ -15,54 +16,98 @@ from .atomic import write_text
 from .home import cache_folder, cache_is_on
 
 _VERSION = 1
-_MOST_READ = 50_000
-_SETTLED_NS = 3 * 10**9  # a file this fresh could change again without a new time stamp
+_MOST_READ = 50_000  # of more files than this, `bytes_digest` reads only a sample
+_SAMPLE_SIZE = 1000
+_SETTLED_NS = 3 * 10**9  # a file that is younger than this could change again without getting a new time stamp
 
 
-def file_marks(paths: Sequence[str]) -> list[tuple[str, int, int, int, int]]:
-    """Each file's path, and what changes when the file does."""
-    try:
-        stats = [os.stat(path) for path in paths]
-    except OSError as error:
-        raise DaermError(f"Cannot read {error.filename}: {error.strerror}. Restore the file.") from error
-    return [(os.path.abspath(p), s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for p, s in zip(paths, stats)]
+class FileMark(NamedTuple):
+    """A file's path, and what changes when the file does."""
+
+    path: str
+    size: int
+    modified_ns: int
+    changed_ns: int
+    inode: int
+
+
+def file_marks(paths: Sequence[str]) -> list[FileMark]:
+    """The mark of each file. No file is read."""
+    marks = []
+    for path in paths:
+        try:
+            stat = os.stat(path)
+        except OSError as error:
+            raise DaermError(f"Cannot read {error.filename}: {error.strerror}. Restore the file.") from error
+        marks.append(FileMark(os.path.abspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
+    return marks
 
 
 def files_digest(paths: Sequence[str], content: Callable[[str], bytes], reader: str) -> str:
-    """A hash of `content(path)` for each path in order. `reader` describes how the files become inputs."""
+    """A hash of the files' content, in order. It is remembered in the cache until one of the files is touched.
+
+    Parameters
+    ----------
+    paths
+        The files.
+    content
+        Gives the bytes that stand for one file.
+    reader
+        Describes how the files become inputs. It is hashed too.
+    """
     marks = file_marks(paths)
-    name = hashlib.sha256(json.dumps([_VERSION, reader, marks]).encode()).hexdigest()
-    memo = cache_folder() / f"{name[:32]}.digest"
-    if cache_is_on():
-        with suppress(OSError, ValueError):
-            known, check = memo.read_text().split()
-            if check == _seal(name, known):
-                return known
-    settled = all(time.time_ns() - changed > _SETTLED_NS for _, _, _, changed, _ in marks)
+    key = hashlib.sha256(json.dumps([_VERSION, reader, marks]).encode()).hexdigest()
+    remembered = _recall(key) if cache_is_on() else None
+    if remembered is not None:
+        return remembered
+
+    are_settled = all(time.time_ns() - mark.changed_ns > _SETTLED_NS for mark in marks)
     digest = hashlib.sha256(reader.encode())
     with ThreadPoolExecutor(8) as pool:
-        parts = pool.map(lambda path: hashlib.sha256(content(path)).digest(), paths)
-        for part in progress(parts, "Hashing images", total=len(paths), leave=False):
-            digest.update(part)
-    if cache_is_on() and settled:
-        with suppress(DaermError):
-            write_text(memo, f"{digest.hexdigest()} {_seal(name, digest.hexdigest())}")
+        file_digests = pool.map(lambda path: hashlib.sha256(content(path)).digest(), paths)
+        for file_digest in progress(file_digests, "Hashing images", total=len(paths), leave=False):
+            digest.update(file_digest)
+    if cache_is_on() and are_settled:
+        _remember(key, digest.hexdigest())
     return digest.hexdigest()
 
 
-def _seal(name: str, digest: str) -> str:
-    return hashlib.sha256(f"{name}{digest}".encode()).hexdigest()
+def _remember(key: str, digest: str) -> None:
+    with suppress(DaermError):  # it only saves time
+        write_text(_memo_path(key), f"{digest} {_checksum(key, digest)}")
+
+
+def _recall(key: str) -> str | None:
+    """The digest that was remembered under `key`, unless its file is missing or damaged."""
+    try:
+        digest, checksum = _memo_path(key).read_text().split()
+    except (OSError, ValueError):
+        return None
+    return digest if checksum == _checksum(key, digest) else None
+
+
+def _memo_path(key: str) -> Path:
+    return cache_folder() / f"{key[:32]}.digest"
+
+
+def _checksum(key: str, digest: str) -> str:
+    return hashlib.sha256(f"{key}{digest}".encode()).hexdigest()
 
 
 def names_digest(paths: Iterable[str], reader: str) -> str:
-    """A stand-in for files too many to read: their base names. Good as a seed, never as a cache key."""
-    return hashlib.sha256(json.dumps([reader, [os.path.basename(path) for path in paths]]).encode()).hexdigest()
+    """A hash of the files' base names, for files that are too many to read. It may be a seed, but never a cache key."""
+    names = [os.path.basename(path) for path in paths]
+    return hashlib.sha256(json.dumps([reader, names]).encode()).hexdigest()
 
 
 def bytes_digest(paths: Sequence[str]) -> str:
-    """Tells whether files were replaced. Of very many, it reads a sample and takes the sizes of the rest."""
-    stride, digest = 1 if len(paths) <= _MOST_READ else len(paths) // 1000, hashlib.sha256()
+    """A hash that tells whether files were replaced. Of very many, it reads a sample, and the sizes of the rest."""
+    stride = 1 if len(paths) <= _MOST_READ else len(paths) // _SAMPLE_SIZE
+    digest = hashlib.sha256()
     for number, path in enumerate(progress(paths, "Hashing images", leave=False)):
-        with suppress(OSError):  # reported when it is met
-            digest.update(b"%d " % os.stat(path).st_size if number % stride else Path(path).read_bytes())
+        with suppress(OSError):  # a file that cannot be read is reported by whoever needs it
+            if number % stride == 0:
+                digest.update(Path(path).read_bytes())
+            else:
+                digest.update(f"{os.stat(path).st_size} ".encode())
     return digest.hexdigest()

@@ -8,15 +8,18 @@ from filelock import FileLock, Timeout
 
 
 class Lock:
-    """Where the file system has no `flock`, it excludes nobody.
+    """A lock on the file `path`, between processes.
 
-    There filelock would let a file's existence be the lock, and a killed holder's would block all others for ever.
+    Where the file system has no `flock`, it excludes nobody. There filelock would let the file's existence be the
+    lock, and the file of a holder that was killed would block all others for ever.
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, self._lock = path, FileLock(path)
+        self.path = path
+        self._lock = FileLock(path)
 
     def acquire(self, seconds: float) -> bool:
+        """Wait up to `seconds` for the lock, and say whether the caller may go on."""
         try:
             if _has_flock(self.path):
                 self._lock.acquire(timeout=seconds)
@@ -25,10 +28,12 @@ class Lock:
         return True
 
     def release(self) -> None:
+        """Let go of the lock, if this object holds it."""
         self._lock.release(force=True)
 
 
 def _has_flock(path: Path) -> bool:
+    """Whether the file system under `path` has locks that end with their process. Trying is the way to tell."""
     if sys.platform == "win32":
         return True
     import fcntl
@@ -37,5 +42,6 @@ def _has_flock(path: Path) -> bool:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            return error.errno in (errno.EAGAIN, errno.EACCES)  # somebody holds it
+            is_held_by_another = error.errno in (errno.EAGAIN, errno.EACCES)
+            return is_held_by_another
     return True

@@ -12,28 +12,51 @@ from torch import Tensor
 from ..core.errors import DaermError
 from .atomic import write_bytes
 
+# Today's version of each kind of file. Every version from 1 up to it can be read.
 VERSIONS = {"model": 2, "pretraining": 1, "checkpoint": 2, "features": 1}
 
 
 def write_tensors(path: Path, kind: str, tensors: dict[str, Tensor], metadata: dict[str, Any]) -> None:
-    # Copies, because safetensors takes neither shared memory nor the channels-last layout.
-    plain = {name: t.detach().cpu().clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
-    text = json.dumps(metadata, sort_keys=True)
-    header = {"kind": f"daerm {kind}", "version": str(VERSIONS[kind]), "about": text, "sha256": _checksum(plain, text)}
-    write_bytes(path, safetensors.torch.save(plain, header))
+    """Write a file atomically, in today's version of its kind.
+
+    Parameters
+    ----------
+    path
+        The file.
+    kind
+        A key of `VERSIONS`.
+    tensors
+        By name, on any device.
+    metadata
+        Anything else that JSON can hold.
+    """
+    # safetensors takes neither tensors that share memory nor the channels-last layout, so it gets plain copies.
+    copies = {}
+    for name, tensor in tensors.items():
+        copies[name] = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+    about = json.dumps(metadata, sort_keys=True)
+    header = {
+        "kind": f"daerm {kind}",
+        "version": str(VERSIONS[kind]),
+        "about": about,
+        "sha256": _checksum(copies, about),
+    }
+    write_bytes(path, safetensors.torch.save(copies, header))
 
 
 def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors and the metadata of a file of this `kind`. One that is damaged, or too new, is refused."""
     try:
         with safetensors.safe_open(str(path), "pt") as file:
             header = file.metadata() or {}
             names = file.keys()
             tensors = {name: file.get_tensor(name).clone() for name in names}
-    except Exception as error:  # safetensors and torch each have their own for a damaged file
+    except Exception as error:  # safetensors and torch each have their own exceptions for a damaged file
         raise DaermError(f"Cannot read {path} ({error}). Restore it from a copy, or make it again.") from error
     if header.get("kind") != f"daerm {kind}":
         raise DaermError(f"{path} is not a {kind} file of domainbed-daerm. Give one that it wrote.")
-    if header.get("version") not in [str(n + 1) for n in range(VERSIONS[kind])]:
+    known_versions = [str(version) for version in range(1, VERSIONS[kind] + 1)]
+    if header.get("version") not in known_versions:
         raise DaermError(f"{path} has a format version from a later release. Upgrade domainbed-daerm.")
     if header.get("sha256") != _checksum(tensors, header.get("about", "")):
         raise DaermError(f"{path} is damaged: its checksum does not match. Restore it from a copy, or make it again.")
@@ -41,10 +64,12 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
 
 
 def prefixed(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The same tensors with `prefix` before each name, so that several state dicts fit in one file."""
     return {prefix + name: tensor for name, tensor in tensors.items()}
 
 
 def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The reverse of `prefixed`: the tensors whose names start with `prefix`, without it."""
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
@@ -52,6 +77,7 @@ def _checksum(tensors: dict[str, Tensor], text: str) -> str:
     digest = hashlib.sha256(text.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode())
-        if tensor.numel():
-            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        if tensor.numel() > 0:
+            raw_bytes = tensor.reshape(-1).view(torch.uint8)
+            digest.update(raw_bytes.numpy().data)
     return digest.hexdigest()
