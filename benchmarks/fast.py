@@ -1,15 +1,19 @@
-"""What `fast` saves in a PACS job with ResNet-50, part by part, against DomainBed's own ERM. Use a quiet machine.
+"""What `fast` saves in a PACS job with ResNet-50, against DomainBed's own ERM. Use a quiet machine.
 
-A whole job is estimated from timed steps and evaluations. On a GPU this takes under 5 minutes.
+Each row runs the start of a job through DomainBed's own calls, on splits of PACS's sizes. The whole job is estimated
+from that. On a GPU this takes a few minutes.
 """
 
 import argparse
+import io
 import os
+import statistics
 import sys
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,129 +24,204 @@ from common import hardware, use_domainbed
 from PIL import Image
 from safetensors.torch import save_file
 
-from domainbed_daerm.networks.fast.forward import PATIENCE
 from domainbed_daerm.report.rendering import render
 from domainbed_daerm.report.tables import Table
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-STEPS, EVALUATIONS, IMAGES = 5001, 18, 9991  # of a PACS job
-# The algorithm, whether its data and its backbone are fast, `bf16`, and whether graphs are on.
-PARTS = {
-    "stock ERM": ("ERM", False, False, False, False),
-    "with the store and augmentation on the device": ("ERM", True, False, False, False),
-    "and channels-last, with frozen norms folded": ("ERM", True, True, False, False),
-    "and graphs: `fast` in float32": ("ERM", True, True, False, True),
-    "`fast` without graphs": ("ERM", True, True, True, False),
-    "`fast`": ("ERM", True, True, None, True),
-    "DAERM with `fast`, on a warm cache": ("DAERM", True, True, None, True),
+PACS_SIZES = (2048, 2344, 1670, 3929)
+PACS_CLASSES = 7
+JOB_STEPS = 5001
+JOB_EVALUATIONS = 18
+PROFILED_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Row:
+    """One way to run the job."""
+
+    label: str
+    algorithm: str = "ERM"
+    fast_data: bool = True
+    fast_backbone: bool = True
+    bf16: bool | None = None
+    graphs: bool = True
+
+
+ROWS = {
+    "stock": Row("stock ERM", fast_data=False, fast_backbone=False, graphs=False),
+    "store": Row("ERM with the store and augmentation on the device", fast_backbone=False, graphs=False),
+    "eager": Row("ERM with `fast`, without graphs", graphs=False),
+    "float32": Row("ERM with `fast` in float32", bf16=False),
+    "ERM": Row("ERM with `fast`"),
+    "DAERM": Row("DAERM with `fast`, without its pretraining", "DAERM"),
+    "DAMatch": Row("DAMatch with `fast`", "DAMatch"),
 }
 
 
-def made_up_pacs(root: Path, count: int) -> Path:
-    """Smooth pictures of PACS's size, since noise decodes more slowly than photographs do."""
+class Job:
+    """The loaders and the algorithm that DomainBed's `train` would make, with the first domain held out."""
+
+    def __init__(self, row: Row, data: Path, given: dict[str, Any]) -> None:
+        from domainbed import algorithms, datasets, hparams_registry
+        from domainbed.lib import misc
+        from domainbed.lib.fast_data_loader import FastDataLoader, InfiniteDataLoader
+
+        self.row = row
+        hparams = hparams_registry.default_hparams(row.algorithm, "PACS") | given | {"bf16": row.bf16}
+        dataset = datasets.PACS(str(data), [0], hparams | {"fast": row.fast_data})
+        out_splits, in_splits = zip(*(misc.split_dataset(domain, len(domain) // 5) for domain in dataset))
+        workers = dataset.N_WORKERS
+        training = [InfiniteDataLoader(split, None, hparams["batch_size"], workers) for split in in_splits[1:]]
+        self.minibatches = zip(*training)
+        self.loaders = [FastDataLoader(split, 64, workers) for split in (*in_splits, *out_splits)]
+        self.images = sum(map(len, dataset))
+        kind = algorithms.get_algorithm_class(row.algorithm)
+        self.algorithm = kind(dataset.input_shape, PACS_CLASSES, len(training), hparams | {"fast": row.fast_backbone})
+        self.algorithm.to(DEVICE)
+
+    def step(self) -> None:
+        """One training step."""
+        os.environ["DAERM_GRAPHS"] = "1" if self.row.graphs else "0"
+        self.algorithm.update([(x.to(DEVICE), y.to(DEVICE)) for x, y in next(self.minibatches)])
+
+    def evaluate(self) -> None:
+        """Score all eight splits, as at a checkpoint."""
+        from domainbed.lib import misc
+
+        for loader in self.loaders:
+            misc.accuracy(self.algorithm, loader, None, DEVICE)
+        self.algorithm.state_dict()
+
+
+@dataclass(frozen=True)
+class Times:
+    """In seconds."""
+
+    step: float
+    evaluation: float
+    job: float
+
+
+def seconds(work: Callable[[], object], repeats: int = 1) -> float:
+    """The time for all the repeats, until the device has finished them."""
+    began = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - began
+
+
+def timed(job: Job, steps: int) -> Times:
+    """The first steps and the first evaluation, which capture the graphs, count once in the job's time."""
+    first_steps = steps // 2  # also uses up the batches that the loaders' workers have made in advance
+    start = seconds(job.step, first_steps) + seconds(job.evaluate)
+    start += seconds(job.step, first_steps)
+    step = seconds(job.step, steps) / steps
+    evaluation = seconds(job.evaluate) * sum(PACS_SIZES) / job.images
+    whole = start + (JOB_STEPS - 2 * first_steps) * step + (JOB_EVALUATIONS - 1) * evaluation
+    return Times(step, evaluation, whole)
+
+
+def host_work(job: Job) -> list[str]:
+    """From CUDA's own trace: a step's launches outside the graphs, and the time from its wait to the next replay."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        seconds(job.step, PROFILED_STEPS)
+    launches = 0
+    gaps = []
+    waited_until = None
+    for event in sorted(profile.events(), key=lambda event: event.time_range.start):
+        if event.name.startswith(("cudaLaunchKernel", "cuLaunchKernel", "cudaMemcpy", "cudaMemset")):
+            launches += 1
+        elif event.name in ("cudaStreamSynchronize", "cudaEventSynchronize"):
+            waited_until = event.time_range.end
+        elif event.name.startswith("cudaGraphLaunch") and waited_until is not None:
+            gaps.append((event.time_range.start - waited_until) / 1000)
+            waited_until = None
+    gap = f"{statistics.mean(gaps):.1f} ms" if gaps else "not traced"
+    return [job.row.label, f"{launches / PROFILED_STEPS:.0f}", gap]
+
+
+def made_up_pacs(root: Path, share: float) -> Path:
+    """A `share` of as many JPEGs as PACS has. They are smooth, since noise decodes more slowly than photographs do."""
     rng = np.random.default_rng(0)
-    for domain, label, number in np.ndindex(4, 2, count // 8):
-        path = root / "PACS" / str(domain) / str(label) / f"{number}.jpg"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(rng.integers(256, size=(32, 32, 3), dtype=np.uint8)).resize((227, 227)).save(path)
+    pictures = []
+    for _ in range(50):
+        picture = io.BytesIO()
+        Image.fromarray(rng.integers(256, size=(32, 32, 3), dtype=np.uint8)).resize((227, 227)).save(picture, "JPEG")
+        pictures.append(picture.getvalue())
+    for domain, size in enumerate(PACS_SIZES):
+        for number in range(round(share * size)):
+            path = root / "PACS" / str(domain) / str(number % PACS_CLASSES) / f"{number}.jpg"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(pictures[rng.integers(len(pictures))])
     return root
 
 
-def seconds(work: Callable[[], Any], repeats: int, warm: int) -> float:
-    for count in (warm, repeats):
-        began = time.perf_counter()
-        for _ in range(count):
-            work()
-        if DEVICE == "cuda":
-            torch.cuda.synchronize()
-    return (time.perf_counter() - began) / repeats
-
-
-def timed_job(data: Path, given: dict[str, Any], part: tuple[Any, ...]) -> tuple[float, float]:
-    """Seconds for a step, and for an evaluation of as many images as PACS has, through DomainBed's own calls."""
-    from domainbed import algorithms, datasets, hparams_registry
-    from domainbed.lib import fast_data_loader, misc
-
-    name, fast_data, fast_backbone, bf16, graphs = part
-    os.environ["DAERM_GRAPHS"] = str(int(graphs))
-    hparams = hparams_registry.default_hparams(name, "PACS") | given | {"bf16": bf16}
-    dataset = datasets.PACS(str(data), [0], hparams | {"fast": fast_data})
-    splits = [misc.split_dataset(env, len(env) // 5)[1] for env in dataset]
-    size, workers = hparams["batch_size"], dataset.N_WORKERS
-    batches = zip(*(fast_data_loader.InfiniteDataLoader(split, None, size, workers) for split in splits[1:]))
-    algorithm = algorithms.get_algorithm_class(name)(dataset.input_shape, 7, 3, hparams | {"fast": fast_backbone})
-    algorithm.to(DEVICE)
-
-    def step() -> None:
-        algorithm.update([(x.to(DEVICE), y.to(DEVICE)) for x, y in next(batches)])
-
-    # More steps than the loaders' workers can have prepared in advance.
-    per_step = seconds(step, *((60, PATIENCE + 8) if DEVICE == "cuda" else (2, 1)))
-    loaders = [fast_data_loader.FastDataLoader(split, 64, workers) for split in splits]
-
-    def evaluate() -> None:
-        for loader in loaders:
-            misc.accuracy(algorithm, loader, None, DEVICE)
-
-    # Several passes, since the workers decode more than one of these small splits ahead.
-    return per_step, seconds(evaluate, *((6, 2) if DEVICE == "cuda" else (1, 0))) * IMAGES / sum(map(len, splits))
-
-
-def host_work(data: Path) -> list[list[str]]:
-    """One process's time and bytes for each training image, from the file or the warm store up to the upload."""
-    from domainbed import datasets
-
-    from domainbed_daerm.core.devices import upload
-
-    folder = datasets.PACS(str(data), [0], {"data_augmentation": True, "fast": True})[1]
-    inputs, rng, cpu = folder.daerm_stored.domain.inputs, np.random.default_rng(0), torch.device("cpu")
-    inputs.store.held = None
-    ways = {
-        "stock": lambda rows: {"x": torch.stack([folder[row][0] for row in rows])},
-        "fast": lambda rows: upload(inputs.pack(rows, rng.integers(2**31, size=32)), cpu),
-    }
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    inputs.load(np.arange(len(inputs)))
-    times = [seconds(lambda way=way: way(rng.integers(len(inputs), size=32)), 20, 2) / 32 for way in ways.values()]
-    sizes = [
-        sum(part.numel() * part.element_size() for part in way(np.arange(32) % 8).values()) / 32
-        for way in ways.values()
-    ]
-    torch.set_num_threads(threads)
-    return [
-        ["time", *(f"{1000 * t:.3f} ms" for t in times), f"{times[0] / times[1]:.0f}x less"],
-        ["bytes", *(f"{size:.0f}" for size in sizes), f"{sizes[0] / sizes[1]:.2f}x fewer"],
-    ]
-
-
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
+    """The command line. A CPU gets far less work by default."""
+    on_gpu = DEVICE == "cuda"
+    usual_rows = list(ROWS) if on_gpu else ["stock", "ERM", "DAMatch"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data_dir", type=Path, help="the folder that holds PACS; default: made-up JPEGs")
     parser.add_argument("--freeze_bn", action="store_true", help="as in the paper; DomainBed leaves it off")
-    args = parser.parse_args()
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=usual_rows, help="ratios are to the first")
+    parser.add_argument("--backbone", default="resnet50", help="a timm model, which gets random weights")
+    parser.add_argument("--batch_size", type=int, default=32 if on_gpu else 8)
+    parser.add_argument("--steps", type=int, default=48 if on_gpu else 2, help="how many are timed")
+    parser.add_argument("--share", type=float, default=1 if on_gpu else 0.01, help="of PACS's images to make up")
+    return parser.parse_args()
+
+
+def main() -> None:
+    """Print the tables."""
+    args = parse_arguments()
     use_domainbed()
     warnings.filterwarnings("ignore", "This DataLoader will create")
     warnings.filterwarnings("error", "`fast` goes on without")  # or an eager run would be timed as a graph
-    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False  # as DomainBed sets them
+    torch.backends.cudnn.deterministic = True  # as DomainBed sets them
+    torch.backends.cudnn.benchmark = False
+
+    can_trace = DEVICE == "cuda" and torch.profiler.ProfilerActivity.CUDA in torch.profiler.supported_activities()
+    times: dict[str, Times] = {}
+    to_trace = []
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["DAERM_HOME"] = scratch
-        data = args.data_dir or made_up_pacs(Path(scratch), 3200 if DEVICE == "cuda" else 80)
-        save_file(timm.create_model("resnet50").state_dict(), weights := f"{scratch}/weights.safetensors")
-        given = {"backbone": "resnet50", "backbone_weights": weights, "freeze_bn": args.freeze_bn, "proto_steps": 0}
-        given |= {} if DEVICE == "cuda" else {"batch_size": 8}
-        host, rows = host_work(data), []
-        for label, part in PARTS.items():
-            if DEVICE == "cuda" or label == "stock ERM" or part[3] is None:
-                step, evaluation = timed_job(data, given, part)
-                rows.append((label, step, evaluation, STEPS * step + EVALUATIONS * evaluation))
-                print(f"{label}: {1000 * step:.1f} ms a step", file=sys.stderr, flush=True)
+        data = args.data_dir or made_up_pacs(Path(scratch), args.share)
+        weights = f"{scratch}/weights.safetensors"
+        save_file(timm.create_model(args.backbone).state_dict(), weights)
+        given = {
+            "backbone": args.backbone,
+            "backbone_weights": weights,
+            "batch_size": args.batch_size,
+            "freeze_bn": args.freeze_bn,
+            "proto_steps": 0,
+        }
+        for name in args.rows:
+            job = Job(ROWS[name], data, given)
+            times[job.row.label] = timed(job, args.steps)
+            print(f"{job.row.label}: {times[job.row.label]}", file=sys.stderr, flush=True)
+            if can_trace and name in ("ERM", "DAMatch"):
+                to_trace.append(job)
+            del job  # which ends its loaders' workers
+        traced = [host_work(job) for job in to_trace]  # last, since the tracer slows every later launch
+
+    first = next(iter(times.values()))
     cells = [
-        [n, f"{1000 * s:.1f} ms", f"{e:.1f} s", f"{job:.0f} s", f"{rows[0][3] / job:.2f}x"] for n, s, e, job in rows
+        [
+            label,
+            f"{1000 * own.step:.1f} ms",
+            f"{own.evaluation:.1f} s",
+            f"{own.job:.0f} s",
+            f"{first.job / own.job:.2f}x",
+        ]
+        for label, own in times.items()
     ]
-    tables = [Table("The host's work per training image", ["", "Stock", "fast", "Ratio"], host)]
-    tables.append(Table("A PACS job, without start-up", ["", "Step", "Evaluation", "Job", "Speed"], cells))
-    print(f"{hardware()}\n\n{render(tables, 'markdown')}\nTargets on a GPU: 4x for ERM, and 3.8x for DAERM.")
+    tables = [Table("A PACS job, without start-up", ["", "Step", "Evaluation", "Job", "Speed"], cells)]
+    if traced:
+        tables.append(Table("The host's work in a step", ["", "Launches", "From the wait to the next replay"], traced))
+    print(f"{hardware()}\n\n{render(tables, 'markdown')}")
+    print("Targets on a GPU: 4x; under 2 ms to the next replay; at most 100 more launches for DAMatch than for ERM.")
 
 
 if __name__ == "__main__":

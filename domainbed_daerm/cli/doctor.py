@@ -165,7 +165,8 @@ def _image_stores() -> Finding:
 def _gpu() -> Iterator[Finding]:
     import torch
 
-    from ..networks.fast.forward import PATIENCE, accelerate, uses_bf16
+    from ..networks.fast.forward import accelerate, is_replayed, uses_bf16
+    from ..networks.fast.recorder import PATIENCE
     from ..networks.small import WideResNet
 
     if not torch.cuda.is_available():
@@ -184,7 +185,7 @@ def _gpu() -> Iterator[Finding]:
     network: Any = accelerate(WideResNet(3).to(device), None)
     for _ in range(PATIENCE + 2):
         network(torch.rand(8, 3, 32, 32, device=device)).sum().backward()
-    if any(network.forward.recordings.values()):
+    if is_replayed(network):
         yield Finding("ok", "A replayed CUDA graph gives the outputs and gradients of an eager step.")
     else:
         found = "CUDA graphs are off or do not work here, so `fast` gains less."

@@ -23,83 +23,156 @@ from ..data.files import usual_augmentation
 from ..data.inputs import in_batches
 from ..data.preprocessing import Preprocessing
 from ..networks.backbones import IMAGENET
+from ..networks.fast.read_ahead import ReadAhead
 
+# Augmenting takes about 90 launches however many images there are, so a GPU makes several batches at once.
+_GROUP_IMAGES = 128
+_ENDLESS = range(2**40)
 
-def store_folders(folders: Sequence[Any]) -> None:
-    """Give each of a dataset's ImageFolders its `daerm_stored`, if they all use transforms that we know."""
-    recipes = [_recipe(folder) for folder in folders]
-    if None in recipes or len({recipe[0] for recipe in recipes if recipe}) != 1:
-        return
-    paths = [[os.fspath(path) for path, _ in folder.samples] for folder in folders]
-    preprocessing = Preprocessing((3, *recipes[0][0]), normalised=True)  # type: ignore[index]
-    store = Store([path for own in paths for path in own], preprocessing, _as_domainbed_reads)
-    store.hold_if_it_fits(choose_device(None))
-    for folder, own, recipe in zip(folders, paths, recipes):
-        inputs = StoredImages(own, store, augment=recipe[1])  # type: ignore[index]
-        folder.daerm_stored = _Stored(
-            Domain("", inputs, np.array([y for _, y in folder.samples])), repr(folder.transform)
-        )
+Minibatch = tuple[Tensor, Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Stored:
+class _Recipe:
+    """What one of DomainBed's two usual transforms does."""
+
+    size: tuple[int, ...]
+    augments: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class _StoredFolder:
     domain: Domain
     transform: str  # as it was when it was recognised
 
+    def still_describes(self, folder: Any) -> bool:
+        """A subclass of a dataset may have changed the folder after its parent's constructor."""
+        if repr(folder.transform) != self.transform or _recipe_of(folder) is None:
+            return False
+        return folder.samples == list(zip(self.domain.inputs.rows, self.domain.labels.tolist()))
+
+
+def store_folders(folders: Sequence[Any]) -> None:
+    """Put a dataset's ImageFolders into one store, if they all use transforms that we know, at one size."""
+    recipes = [recipe for recipe in map(_recipe_of, folders) if recipe is not None]
+    if len(recipes) != len(folders) or len({recipe.size for recipe in recipes}) != 1:
+        return
+    paths_by_folder = [[os.fspath(path) for path, _ in folder.samples] for folder in folders]
+    all_paths = [path for paths in paths_by_folder for path in paths]
+    preprocessing = Preprocessing((3, *recipes[0].size), normalised=True)
+    store = Store(all_paths, preprocessing, _as_domainbed_reads)
+    store.hold_if_it_fits(choose_device(None))
+    for folder, paths, recipe in zip(folders, paths_by_folder, recipes):
+        inputs = StoredImages(paths, store, recipe.augments)
+        labels = np.array([label for _, label in folder.samples])
+        folder.daerm_stored = _StoredFolder(Domain("", inputs, labels), repr(folder.transform))
+
 
 def stored_domain(split: Any) -> Domain | None:
-    """The split's images and labels, if they are in a store."""
+    """The images and labels of a DomainBed dataset, or of a split of one, if they are in a store."""
     if hasattr(split, "underlying_dataset") and hasattr(split, "keys"):
         whole = stored_domain(split.underlying_dataset)
-        return None if whole is None else whole.take(np.array(split.keys, dtype=np.int64))
+        if whole is None:
+            return None
+        return whole.take(np.array(split.keys, dtype=np.int64))
     found = getattr(split, "daerm_stored", None)
-    if isinstance(found, _Stored):  # a subclass may have changed the folder after its parent's constructor
-        is_same = found.transform == repr(split.transform) and _recipe(split) is not None
-        is_same &= split.samples == list(zip(found.domain.inputs.rows, found.domain.labels.tolist()))
-        return found.domain if is_same else None
+    if isinstance(found, _StoredFolder):
+        return found.domain if found.still_describes(split) else None
     return found
 
 
 class Batches:
-    """What one of DomainBed's loaders gives, with the same distribution. Without `endless`, one shuffled pass."""
+    """What one of DomainBed's loaders gives, with the same distribution.
+
+    Parameters
+    ----------
+    domain
+        The stored images and their labels.
+    size
+        The images in a batch.
+    workers
+        The most processes that may read ahead.
+    weights
+        How often to draw each image, relative to the others. None draws them evenly.
+    endless
+        Whether to draw with replacement for ever. Otherwise each iteration is one shuffled pass.
+    """
 
     def __init__(self, domain: Domain, size: int, workers: int, weights: Any, endless: bool) -> None:
-        self.feed = Feed([domain.inputs], choose_device(None), workers, labels=[domain.labels.astype(np.int64)])
-        self.count, self.size, self.seed, self.passes = len(domain), size, int(torch.randint(2**31, ())), 0
-        self.chances = (
-            None if weights is None else np.asarray(weights, dtype=float) / np.sum(np.asarray(weights, float))
-        )
-        self.stream = self.feed.stream(self._draw, range(2**40)) if endless else None
+        device = choose_device(None)
+        self._feed = Feed([domain.inputs], device, workers, labels=[domain.labels.astype(np.int64)])
+        self._count = len(domain)
+        self._size = size
+        self._batches_per_group = max(_GROUP_IMAGES // size, 1) if device.type == "cuda" else 1
+        self._seed = int(torch.randint(2**31, ()))
+        self._passes = 0
+        self._chances = None
+        if weights is not None:
+            weights = np.asarray(weights, dtype=float)
+            self._chances = weights / weights.sum()
+        self._endless = None
+        if endless:
+            self._endless = ReadAhead(map(self._split, self._feed.stream(self._draw_group, _ENDLESS)))
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        self.passes += 1
-        rng = np.random.default_rng([self.seed, self.passes, 1])
-        parts = [] if self.stream else in_batches(rng.permutation(self.count), self.size)
-        seeds = [rng.integers(2**31, size=len(part)) for part in parts]
-        for batch in self.stream or self.feed.stream(functools.partial(_part, parts, seeds), range(len(parts))):
-            yield batch["x"], batch["labels"]
+    def __iter__(self) -> Iterator[Minibatch]:
+        if self._endless is not None:
+            return self._endless
+        return ReadAhead(map(self._split, self._one_pass()))
 
-    def _draw(self, number: int) -> tuple[int, np.ndarray, np.ndarray]:
-        rng = np.random.default_rng([self.seed, number])
-        return 0, rng.choice(self.count, self.size, p=self.chances), rng.integers(2**31, size=self.size)
+    def _draw_group(self, group: int) -> tuple[int, np.ndarray, np.ndarray]:
+        """Each batch has a generator of its own, so that it does not depend on the size of a group."""
+        indices = []
+        seeds = []
+        for batch in range(group * self._batches_per_group, (group + 1) * self._batches_per_group):
+            rng = np.random.default_rng([self._seed, batch])
+            indices.append(rng.choice(self._count, self._size, p=self._chances))
+            seeds.append(rng.integers(2**31, size=self._size))
+        return 0, np.concatenate(indices), np.concatenate(seeds)
+
+    def _one_pass(self) -> Iterator[dict[str, Tensor]]:
+        self._passes += 1
+        rng = np.random.default_rng([self._seed, self._passes, 1])
+        group_size = self._size * self._batches_per_group
+        indices = in_batches(rng.permutation(self._count), group_size)
+        seeds = in_batches(rng.integers(2**31, size=self._count), group_size)
+        return self._feed.stream(functools.partial(_group_of_pass, indices, seeds), range(len(indices)))
+
+    def _split(self, group: dict[str, Tensor]) -> list[Minibatch]:
+        parts = [slice(start, start + self._size) for start in range(0, len(group["x"]), self._size)]
+        return [(group["x"][part], group["labels"][part]) for part in parts]
 
 
-def _part(parts: list[np.ndarray], seeds: list[np.ndarray], number: int) -> tuple[int, np.ndarray, np.ndarray]:
-    return 0, parts[number], seeds[number]
+def _group_of_pass(
+    indices: list[np.ndarray],
+    seeds: list[np.ndarray],
+    group: int,
+) -> tuple[int, np.ndarray, np.ndarray]:
+    return 0, indices[group], seeds[group]
 
 
-def _recipe(folder: Any) -> tuple[tuple[int, ...], bool] | None:
-    """The size of its images and whether it augments them, if it does just what DomainBed's own folders do."""
+def _recipe_of(folder: Any) -> _Recipe | None:
+    """None unless the folder does just what DomainBed's own do."""
     if type(folder) is not ImageFolder or folder.loader is not default_loader or folder.target_transform is not None:
         return None
-    steps = folder.transform.transforms if type(folder.transform) is transforms.Compose else []
-    size = getattr(steps[0], "size", None) if steps else None
-    if isinstance(size, (tuple, list)) and len(size) == 2:
-        last = [transforms.ToTensor(), transforms.Normalize(*map(list, IMAGENET))]
-        for augments, first in enumerate(([transforms.Resize(size)], usual_augmentation(tuple(size)).transforms)):
-            if [(type(step), repr(step)) for step in steps] == [(type(step), repr(step)) for step in first + last]:
-                return tuple(size), bool(augments)
+    if type(folder.transform) is not transforms.Compose or not folder.transform.transforms:
+        return None
+    steps = folder.transform.transforms
+    size = getattr(steps[0], "size", None)
+    if not isinstance(size, (tuple, list)) or len(size) != 2:
+        return None
+
+    mean, std = IMAGENET
+    ending = [transforms.ToTensor(), transforms.Normalize(list(mean), list(std))]
+    if _described(steps) == _described([transforms.Resize(size), *ending]):
+        return _Recipe(tuple(size), augments=False)
+    if _described(steps) == _described([*usual_augmentation(tuple(size)).transforms, *ending]):
+        return _Recipe(tuple(size), augments=True)
     return None
+
+
+def _described(steps: Sequence[object]) -> list[tuple[type, str]]:
+    """Transforms do not compare equal, but their text gives their arguments."""
+    return [(type(step), repr(step)) for step in steps]
 
 
 def _as_domainbed_reads(path: str) -> Image.Image:

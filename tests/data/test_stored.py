@@ -140,7 +140,7 @@ def test_a_killed_build_goes_on_and_a_cut_store_is_built_again(paths, daerm):
 
 def test_lack_of_space_is_found_before_decoding(paths, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=1000))
-    with pytest.raises(DaermError, match=r"GB are free\. Set DAERM_HOME"):
+    with pytest.raises(DaermError, match=r"only 0 MB are free\. Set DAERM_HOME to a folder with 101 MB free"):
         Store(paths, PLAIN, counting(opened := []))
     assert not opened
 

@@ -1,8 +1,10 @@
 """The fast backbone. CUDA graphs have a stand-in that, like them, replays kernels into the same buffers."""
 
 import copy
+import random
 import weakref
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -12,10 +14,13 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from domainbed_daerm.core.batch_norm import share_statistics
+from domainbed_daerm.core.ranks import ALONE
 from domainbed_daerm.core.seeding import seeded
-from domainbed_daerm.networks.fast import cuda_graphs, replay
+from domainbed_daerm.networks.fast import cuda_graphs, recorder, replay
 from domainbed_daerm.networks.fast import forward as fast
 from domainbed_daerm.networks.fast.folding import foldable_pairs
+from domainbed_daerm.networks.fast.read_ahead import ReadAhead
 
 pytestmark = pytest.mark.filterwarnings("error:`fast` goes on")
 
@@ -51,7 +56,7 @@ class Graph(TorchDispatchMode):
 def graphs(monkeypatch):
     monkeypatch.setattr(cuda_graphs, "can_capture", lambda device: True)
     monkeypatch.setattr(cuda_graphs, "capture", lambda stages: [Graph(stage) for stage in stages])
-    monkeypatch.setattr(fast, "PATIENCE", 0)
+    monkeypatch.setattr(recorder, "PATIENCE", 0)
     monkeypatch.setattr(Graph, "replayed", 0)
 
 
@@ -101,6 +106,14 @@ def test_folding_gives_the_same_outputs_and_gradients(make, pairs):
         return output
 
     assert_alike(network, use, rtol=1e-7, atol=1e-7)
+
+
+def test_folding_takes_each_norms_own_epsilon_and_those_without_weights():
+    network = small(frozen=True)
+    network[1] = nn.BatchNorm2d(4, eps=0.5, affine=False).eval()
+    network[1].running_mean.normal_()
+    assert len(foldable_pairs(network)) == 2
+    assert_alike(network, accumulating)
 
 
 def test_a_convolution_that_feeds_more_than_its_norm_is_not_folded():
@@ -157,6 +170,14 @@ def changing_modes_and_shapes(net):
         return torch.cat([net(inputs(rows)) for rows in (5, 5, 1)])
 
 
+def replacing_a_layer_and_a_buffer(net):
+    accumulating(net)
+    net[2] = nn.Sigmoid()
+    accumulating(net)
+    net[1].running_var = net[1].running_var + 1
+    accumulating(net)
+
+
 def hooking(net):
     accumulating(net)
     net[1].register_forward_pre_hook(lambda _, given: given[0] * 2)
@@ -175,6 +196,7 @@ def differentiating_the_input(net):
 
 
 TRAPS = [overlapping, accumulating, differentiating_twice, going_back_twice, training_a_copy, moving_the_weights]
+TRAPS += [replacing_a_layer_and_a_buffer]
 TRAPS += [changing_modes_and_shapes, hooking, leaving_a_parameter_unused, differentiating_the_input]
 
 
@@ -187,7 +209,7 @@ def test_the_guard_holds_against_each_trap(graphs, use, frozen):
 
 def test_without_the_guard_the_stand_in_goes_wrong_as_a_graph_would(graphs, monkeypatch):
     monkeypatch.setattr(replay.Recording, "is_free", True)
-    monkeypatch.setattr(replay.Recording, "recompute", lambda self, x, parameters, up: self.replay_backward(up))
+    monkeypatch.setattr(replay.Recording, "_recompute", lambda self, x, upstream: self._replay_backward(upstream))
     with pytest.raises(AssertionError, match="grad"):
         assert_alike(small(), overlapping)
 
@@ -209,11 +231,134 @@ def test_a_recording_that_fails_or_differs_warns_and_goes_on_eagerly(graphs, mon
     assert len(caught) == 1
 
 
+class Gambling(nn.Module):
+    """Doubles its input in about half of the calls, by a draw on the host."""
+
+    def __init__(self, source):
+        super().__init__()
+        self.source = source
+        self.generator = np.random.default_rng(0) if source == "own" else None
+
+    def forward(self, x):
+        draws = {
+            "torch": lambda: torch.rand(()).item(),
+            "python": random.random,
+            "numpy": np.random.rand,
+            "own": lambda: self.generator.random(),
+        }
+        return 2 * x if draws[self.source]() < 0.5 else x
+
+
+@pytest.mark.parametrize("source", ["torch", "python", "numpy", "own"])
+def test_a_network_that_draws_on_the_host_takes_the_branches_that_it_would_without_fast(graphs, source):
+    with pytest.warns(UserWarning, match="random numbers"):
+        assert_alike(
+            small(frozen=True).append(Gambling(source)),
+            lambda net: torch.cat([net(inputs()) for _ in range(12)]),
+        )
+    assert Graph.replayed == 0
+
+
+def test_a_failure_in_one_kind_of_call_leaves_the_graphs_of_the_others(graphs):
+    network = fast.accelerate(small(), False)
+    accumulating(network)
+    with pytest.warns(UserWarning, match="evaluation: its first replay differs"), torch.no_grad():
+        network(torch.full((2, 3, 8, 8), torch.nan))
+    before = Graph.replayed
+    accumulating(network)
+    assert Graph.replayed == before + 6  # three forwards and three backwards
+
+
+def test_the_short_last_batches_of_a_pacs_job_are_never_recorded(graphs, monkeypatch):
+    monkeypatch.setattr(recorder, "PATIENCE", 16)
+    network = fast.accelerate(nn.Flatten(), False)
+    for _ in range(18):
+        for images in (1639, 1876, 1336, 3144, 409, 468, 334, 785):
+            for batch in torch.ones(images, 1).split(64):
+                network(batch)
+    assert network.forward.recorder.count == 1
+
+
+def test_batch_norms_that_are_shared_between_processes_say_why_there_are_no_graphs(graphs):
+    network = fast.accelerate(small(), False)
+    share_statistics(network, ALONE)
+    with pytest.warns(UserWarning, match="set freeze_bn") as caught, torch.no_grad():
+        for _ in range(300):
+            network(inputs())
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("version, expected", [("1.12.1+cu113", False), ("1.13.1", False), ("2.0.0a0+git", True)])
+def test_bfloat16_is_the_default_from_torch_2_on(monkeypatch, version, expected):
+    monkeypatch.setattr(torch, "__version__", version)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+    assert fast.uses_bf16(None, torch.device("cuda")) == expected
+    assert fast.uses_bf16(True, torch.device("cuda"))
+
+
+def test_the_next_batches_are_made_after_a_replay_starts_and_in_float32(graphs):
+    made = []
+
+    def groups():
+        for number in range(3):
+            made.append(number)
+            yield [torch.ones(1, 1, device=DEVICE) @ torch.full((1, 1), 1000.25 + number, device=DEVICE)] * 2
+
+    network = fast.accelerate(small(), False)
+    batches = ReadAhead(groups())
+    seen = []
+    for batch in batches:
+        with torch.autocast(DEVICE.type, dtype=torch.bfloat16):
+            network(inputs())
+        seen.append((batch.item(), len(made)))
+    assert seen == [(1000.25, 1), (1000.25, 2), (1001.25, 2), (1001.25, 3), (1002.25, 3), (1002.25, 3)]
+
+
+class OnACard(torch.Tensor):
+    """Says that it is on a GPU, so that a CPU takes any branch that depends on that."""
+
+    is_cuda = True
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_replay_in_bfloat16_gives_the_very_bits_of_an_eager_call(request, monkeypatch, frozen):
+    """A resumed run starts eagerly where an unbroken one replays. With a GPU, these are the real graphs."""
+    if DEVICE.type == "cpu":
+        request.getfixturevalue("graphs")
+    monkeypatch.setattr(recorder, "PATIENCE", 1)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    network = fast.accelerate(with_statistics(timm.create_model("test_resnet")).train(not frozen).to(DEVICE), True)
+    x = torch.randn(4, 3, 32, 32).to(DEVICE)
+    passes = []
+    for is_replayed in (False, True):
+        network.zero_grad()
+        output = network(x if x.is_cuda else x.as_subclass(OnACard))
+        output.square().sum().backward()
+        assert fast.is_replayed(network) == is_replayed
+        gradients = {name: parameter.grad.clone() for name, parameter in network.named_parameters()}
+        passes.append({"output": output.detach().as_subclass(torch.Tensor), **gradients})
+    assert_same_tensors(*passes)
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+def test_a_capture_does_not_double_the_reserved_memory():
+    network = fast.accelerate(timm.create_model("resnet18").to(DEVICE), False)
+    x = torch.randn(64, 3, 224, 224, device=DEVICE)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    peaks = []
+    for _ in range(recorder.PATIENCE + 2):
+        network(x).sum().backward()
+        peaks.append(torch.cuda.max_memory_reserved())
+    assert fast.is_replayed(network)
+    assert peaks[-1] < 1.5 * peaks[recorder.PATIENCE - 1]
+
+
 def test_steps_on_this_device_in_either_precision_follow_plain_ones():
     """With a GPU, this is the test of the real graphs."""
 
     def use(net):
-        for _ in range(fast.PATIENCE + 3):
+        for _ in range(recorder.PATIENCE + 3):
             net.zero_grad()
             (output := net(inputs(device=DEVICE))).square().sum().backward()
         assert output.dtype == torch.float32
@@ -221,7 +366,7 @@ def test_steps_on_this_device_in_either_precision_follow_plain_ones():
 
     for bf16, tolerance in ((False, 1e-3), (True, 0.2)):
         assert_alike(network := small(frozen=True).to(DEVICE), use, bf16, rtol=tolerance, atol=tolerance)
-        assert any(network.forward.recordings.values()) == (DEVICE.type == "cuda")
+        assert fast.is_replayed(network) == (DEVICE.type == "cuda")
 
 
 @pytest.mark.parametrize("frozen", [False, True])

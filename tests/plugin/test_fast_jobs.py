@@ -1,5 +1,7 @@
 """`fast` in whole jobs of both drivers."""
 
+import itertools
+
 import numpy as np
 import pytest
 import timm
@@ -12,6 +14,7 @@ from torchvision import transforms
 from domainbed_daerm import load
 from domainbed_daerm.core.unpickling import read_torch_file
 from domainbed_daerm.data.splits import holdout
+from domainbed_daerm.plugin.loaders import Batches, stored_domain
 from domainbed_daerm.storage.home import cache_folder
 
 
@@ -38,6 +41,19 @@ def test_the_loaders_give_domainbeds_images_labels_and_weights(domainbed, pacs, 
     only = torch.eye(7)[2].double()
     x, y = next(iter(loader := fast_data_loader.InfiniteDataLoader(training, only, 3, 8)))
     assert y.tolist() == [training[2][1]] * 3 and not torch.equal(x[0], x[1]) and loader._daerm_batches
+
+
+@pytest.mark.parametrize("endless", [False, True])
+def test_batches_that_are_made_in_groups_are_those_made_singly(domainbed, pacs, tmp_path, endless):
+    domain = stored_domain(domainbed.datasets.PACS(str(tmp_path), [0], {"data_augmentation": True, "fast": True})[1])
+    found = []
+    for per_group in (1, 2):
+        torch.manual_seed(0)
+        batches = Batches(domain, 4, 0, None, endless)
+        batches._batches_per_group = per_group
+        found.append(list(itertools.islice(batches, 5)))
+    assert [len(x) for x, _ in found[1]] == ([4] * 5 if endless else [4, 4, 2])
+    torch.testing.assert_close(*found)
 
 
 def test_a_transform_that_we_do_not_know_keeps_its_loader(domainbed, stock_train, pacs, tmp_path, monkeypatch):

@@ -1,6 +1,11 @@
 """DomainBed's augmentation (Gulrajani and Lopez-Paz, 2021) for a whole batch: drawn on the host, applied on the device.
 
-A crop of 70% or more, a flip, four colour changes of up to 0.3 in random order, and grey for a tenth.
+Each image gets a crop of 70% or more, a flip half of the time, and changes of up to 0.3 to its brightness,
+saturation, contrast and hue in random order. A tenth of the images then turn grey.
+
+All of those colour changes but the hue's are a *blend* (a, b, c), which makes a pixel into
+a · pixel + b · its grey + c · the image's mean grey. So every image can go through the same operations, whatever its
+order: three blends, the turn of the hue, three more blends, and one for grey. Unused blends are (1, 0, 0).
 """
 
 import numpy as np
@@ -8,76 +13,139 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_AREA, _ASPECT, _TRIES, _JITTER, _GREY = 0.7, 4 / 3, 10, 0.3, 0.1
+_LEAST_AREA = 0.7
+_WIDEST_ASPECT = 4 / 3
+_CROP_TRIES = 10
+_JITTER = 0.3
+_GREY_CHANCE = 0.1
+
+_BRIGHTNESS, _SATURATION, _CONTRAST, _HUE = range(4)
+_BLENDS = 7
+_BLENDS_BEFORE_HUE = 3
+_CPU_BATCH = 4  # so few images at a time stay in the processor's cache
 
 
 def draw(seeds: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """What to do to each image, from its seed and its original (width, height).
+    """What to do to each image.
 
-    A row has the crop as a 2x3 affine map, the turn of the hue, and 7 blends: 3 before that turn, 3 after, and grey.
-    A blend (a, b, c) gives a·pixel + b·its grey + c·the image's mean grey.
+    Parameters
+    ----------
+    seeds
+        One for each image, which alone decides its draws.
+    sizes
+        Each image's original (width, height).
+
+    Returns
+    -------
+    np.ndarray
+        A row for each image: 6 numbers for its crop and flip as an affine map, 1 for the turn of its hue, and 3 for
+        each blend.
     """
-    uniform, count = _uniform(seeds, 2 * _TRIES + 12), len(seeds)
-    for_crop, flip, strengths, order, grey = np.split(uniform, np.cumsum([2 * _TRIES + 2, 1, 4, 4]), axis=1)
-    corner, extent = crops(for_crop, sizes)
-    affine = np.zeros((count, 2, 3))
-    affine[:, 0, 0], affine[:, 1, 1] = (extent / sizes).T
-    affine[:, 0, 0] *= np.where(flip[:, 0] < 0.5, -1, 1)
-    affine[:, :, 2] = (2 * corner + extent) / sizes - 1
+    count = len(seeds)
+    widths = [2 * _CROP_TRIES + 2, 1, 4, 4, 1]
+    uniform = _uniform(seeds, sum(widths))
+    for_crop, for_flip, for_strengths, for_order, for_grey = np.split(uniform, np.cumsum(widths[:-1]), axis=1)
 
-    change, place = _JITTER * (2 * strengths - 1), order.argsort(1)  # of brightness, saturation, contrast and hue
-    blends, rows = np.tile([1.0, 0, 0], (count, 7, 1)), np.arange(count)
-    for kind in range(3):
-        slot = place[:, kind] + np.where(place[:, kind] < place[:, 3], 0, 2)
-        blends[rows, slot, 0] += change[:, kind]
-        if kind:
-            blends[rows, slot, kind] = -change[:, kind]
-    blends[grey[:, 0] < _GREY, 6] = 0, 1, 0
-    return np.concatenate([affine.reshape(count, 6), change[:, 3:], blends.reshape(count, 21)], 1, dtype=np.float32)
-
-
-def crops(uniform: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Corners and extents in pixels: the first of the tries that fits, or else the largest central crop."""
-    area = sizes.prod(1, dtype=float)[:, None] * (_AREA + (1 - _AREA) * uniform[:, :_TRIES])
-    aspect = _ASPECT ** (2 * uniform[:, _TRIES : 2 * _TRIES] - 1)
-    tries = np.rint(np.sqrt(np.stack([area * aspect, area / aspect], 2)))
-    fits = ((tries > 0) & (tries <= sizes[:, None])).all(2)
-    found, central = fits.any(1, keepdims=True), np.minimum(sizes, np.rint(sizes[:, ::-1] * _ASPECT))
-    extent = np.where(found, tries[np.arange(len(sizes)), fits.argmax(1)], central)
-    return np.floor(np.where(found, uniform[:, -2:] * (sizes - extent + 1), (sizes - extent) / 2)), extent
-
-
-def _uniform(seeds: np.ndarray, count: int) -> np.ndarray:
-    """`count` numbers from each seed (SplitMix64), so that an image's do not depend on the rest of its batch."""
-    z = (seeds.astype(np.uint64)[:, None] << np.uint64(8)) + np.arange(1, count + 1, dtype=np.uint64)
-    z *= np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        z = (z ^ (z >> np.uint64(shift))) * np.uint64(factor)
-    return (z >> np.uint64(11)) / 2**53
+    corner, extent = _crops(for_crop, sizes)
+    affine = _affine_maps(corner, extent, sizes, is_flipped=for_flip[:, 0] < 0.5)
+    changes = _JITTER * (2 * for_strengths - 1)
+    blends = _blends(changes, places=for_order.argsort(1), is_grey=for_grey[:, 0] < _GREY_CHANCE)
+    columns = [affine.reshape(count, -1), changes[:, _HUE, None], blends.reshape(count, -1)]
+    return np.concatenate(columns, axis=1, dtype=np.float32)
 
 
 def apply(x: Tensor, drawn: Tensor) -> Tensor:
-    """For RGB images in 0..1. The shapes are fixed and nothing is read back."""
-    if x.device.type == "cpu" and len(x) > 4:  # a few at a time stay in the processor's cache
-        return torch.cat([apply(*parts) for parts in zip(x.split(4), drawn.split(4))])
-    affine, turn, blends = drawn[:, :6].view(-1, 2, 3), drawn[:, 6, None, None], drawn[:, 7:].view(-1, 7, 3, 1, 1)
-    # Bicubic, since the stored image has been resized once already.
+    """The RGB images `x`, in 0..1, changed as their rows from `draw` say. Nothing is read back from the device."""
+    if x.device.type == "cpu" and len(x) > _CPU_BATCH:
+        parts = zip(x.split(_CPU_BATCH), drawn.split(_CPU_BATCH))
+        return torch.cat([apply(images, rows) for images, rows in parts])
+    affine = drawn[:, :6].view(-1, 2, 3)
+    turn = drawn[:, 6, None, None]
+    blends = drawn[:, 7:].view(-1, _BLENDS, 3, 1, 1).unbind(1)
+
     grid = F.affine_grid(affine, list(x.shape), align_corners=False)
+    # Bicubic, since the stored image has been resized once already.
     x = F.grid_sample(x, grid, "bicubic", "border", align_corners=False).clamp_(0, 1)
-    for slot in range(7):
-        x = _turned(x, turn) if slot == 3 else x
-        own, of_grey, of_mean = blends[:, slot].unbind(1)
-        grey = (0.299 * x[:, 0]).add_(x[:, 1], alpha=0.587).add_(x[:, 2], alpha=0.114)
-        other = torch.addcmul(grey.mean((1, 2), keepdim=True) * of_mean, grey, of_grey)
-        x = torch.addcmul(other[:, None], x, own[:, None]).clamp_(0, 1)
+    for blend in blends[:_BLENDS_BEFORE_HUE]:
+        x = _blended(x, blend)
+    x = _turned(x, turn)
+    for blend in blends[_BLENDS_BEFORE_HUE:]:
+        x = _blended(x, blend)
     return x
+
+
+def _uniform(seeds: np.ndarray, count: int) -> np.ndarray:
+    """`count` numbers in [0, 1) from each seed (SplitMix64), so that an image's do not depend on its batch."""
+    state = (seeds.astype(np.uint64)[:, None] << np.uint64(8)) + np.arange(1, count + 1, dtype=np.uint64)
+    state *= np.uint64(0x9E3779B97F4A7C15)
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    state = state ^ (state >> np.uint64(31))
+    return (state >> np.uint64(11)) / 2**53
+
+
+def _crops(uniform: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Corners (left, top) and extents (width, height) in pixels: the first try that fits, or else a central crop."""
+    for_area, for_aspect, for_corner = np.split(uniform, [_CROP_TRIES, 2 * _CROP_TRIES], axis=1)
+    area = sizes.prod(1, dtype=float)[:, None] * (_LEAST_AREA + (1 - _LEAST_AREA) * for_area)
+    aspect = _WIDEST_ASPECT ** (2 * for_aspect - 1)
+    tries = np.rint(np.sqrt(np.stack([area * aspect, area / aspect], axis=2)))  # image, try, (width, height)
+    fits = ((tries > 0) & (tries <= sizes[:, None])).all(2)
+    first_fitting = tries[np.arange(len(sizes)), fits.argmax(1)]
+    largest_allowed = np.minimum(sizes, np.rint(sizes[:, ::-1] * _WIDEST_ASPECT))
+
+    any_fits = fits.any(1, keepdims=True)
+    extent = np.where(any_fits, first_fitting, largest_allowed)
+    room = sizes - extent
+    corner = np.floor(np.where(any_fits, for_corner * (room + 1), room / 2))
+    return corner, extent
+
+
+def _affine_maps(corner: np.ndarray, extent: np.ndarray, sizes: np.ndarray, is_flipped: np.ndarray) -> np.ndarray:
+    """The 2x3 maps from the output to the image, in coordinates that run from -1 to 1 across each."""
+    scale = extent / sizes
+    affine = np.zeros((len(sizes), 2, 3))
+    affine[:, 0, 0] = np.where(is_flipped, -scale[:, 0], scale[:, 0])
+    affine[:, 1, 1] = scale[:, 1]
+    affine[:, :, 2] = (2 * corner + extent) / sizes - 1  # the crop's centre
+    return affine
+
+
+def _blends(changes: np.ndarray, places: np.ndarray, is_grey: np.ndarray) -> np.ndarray:
+    """Each image's blends, from the strength of each colour change and its place in the order."""
+    images = np.arange(len(changes))
+    # The changes that come before the hue's take slots 0 to 2, and those after it slots 3 to 5.
+    slots = np.where(places < places[:, _HUE, None], places, places - 1 + _BLENDS_BEFORE_HUE)
+    blends = np.tile([1.0, 0.0, 0.0], (len(changes), _BLENDS, 1))
+    # A change of t moves a pixel away from black, from its own grey, or from the image's mean grey:
+    # brightness is (1 + t, 0, 0), saturation (1 + t, -t, 0), and contrast (1 + t, 0, -t).
+    for kind in (_BRIGHTNESS, _SATURATION, _CONTRAST):
+        blends[images, slots[:, kind], 0] += changes[:, kind]
+    blends[images, slots[:, _SATURATION], 1] = -changes[:, _SATURATION]
+    blends[images, slots[:, _CONTRAST], 2] = -changes[:, _CONTRAST]
+    blends[is_grey, -1] = (0, 1, 0)
+    return blends
+
+
+def _blended(x: Tensor, blend: Tensor) -> Tensor:
+    of_pixel, of_grey, of_mean = blend.unbind(1)
+    red, green, blue = x.unbind(1)
+    grey = (0.299 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+    mean_grey = grey.mean((1, 2), keepdim=True)
+    added = torch.addcmul(mean_grey * of_mean, grey, of_grey)
+    return torch.addcmul(added[:, None], x, of_pixel[:, None]).clamp_(0, 1)
 
 
 def _turned(x: Tensor, turn: Tensor) -> Tensor:
     """With the hue moved by `turn` of a full circle, and the value and saturation as they are."""
-    (red, green, blue), value = x.unbind(1), x.amax(1)
+    red, green, blue = x.unbind(1)
+    value = x.amax(1)
     chroma = value - x.amin(1)
-    others = torch.where(green == value, 2 * chroma + blue - red, 4 * chroma + red - green)
-    sixths = torch.where(red == value, green - blue, others) / chroma.clamp(min=1e-8) + 6 * turn
-    away = torch.stack([sixths + 3, sixths + 1, sixths - 1], 1).remainder_(6).sub_(3).abs_()  # from each primary
-    return torch.addcmul(value[:, None], chroma[:, None], away.sub_(1).clamp_(0, 1), value=-1)
+    # The hue is measured in sixths of the circle: red is at 0, green at 2 and blue at 4.
+    unless_red_is_largest = torch.where(green == value, 2 * chroma + blue - red, 4 * chroma + red - green)
+    hue_times_chroma = torch.where(red == value, green - blue, unless_red_is_largest)
+    hue = hue_times_chroma / chroma.clamp(min=1e-8) + 6 * turn
+    # A channel is at the value within one sixth of its primary, and falls by the chroma over the next sixth.
+    distance_from_primary = torch.stack([hue + 3, hue + 1, hue - 1], 1).remainder_(6).sub_(3).abs_()
+    fall = distance_from_primary.sub_(1).clamp_(0, 1)
+    return torch.addcmul(value[:, None], chroma[:, None], fall, value=-1)

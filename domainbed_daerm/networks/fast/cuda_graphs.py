@@ -1,10 +1,11 @@
 """Capturing CUDA graphs: the only code of `fast` that cannot run on a CPU. The tests put a stand-in in its place."""
 
+import functools
 import gc
 import inspect
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,41 +13,64 @@ import torch
 
 from ...core.errors import DaermError
 
-Replay = Callable[[], None]
+Stage = Callable[[], None]
+
+_WARM_UP_PASSES = 2  # cuDNN sets itself up in the first calls, which cannot be captured
 
 
 def can_capture(device: torch.device) -> bool:
+    """Whether calls on this device may be replayed."""
     return device.type == "cuda" and os.environ.get("DAERM_GRAPHS") != "0"
 
 
-def capture(stages: list[Callable[[], None]]) -> list[Replay]:
+def capture(stages: Sequence[Stage]) -> list[Stage]:
     """A replay of each stage's kernels. The stages share their memory, so they must be replayed in order."""
-    before, side, random_state = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.get_rng_state()
-    graphs, pool = [torch.cuda.CUDAGraph() for _ in stages], torch.cuda.graph_pool_handle()
-    options: dict[str, Any] = {"pool": pool, "stream": side}
+    usual_stream = torch.cuda.current_stream()
+    side_stream = _side_stream(torch.cuda.current_device())
+    random_state = torch.cuda.get_rng_state()
+    options: dict[str, Any] = {"pool": torch.cuda.graph_pool_handle(), "stream": side_stream}
     if "capture_error_mode" in inspect.signature(torch.cuda.graph).parameters:
         options["capture_error_mode"] = "thread_local"  # other threads, such as NCCL's, may go on calling CUDA
+
     gc.collect()  # freeing a dead graph during a capture would break it
+    replays: list[Stage] = []
     try:
-        torch.cuda.synchronize()
-        with torch.cuda.stream(side):
-            for stage in stages * 2:  # cuDNN sets itself up in the first calls, which cannot be captured
-                stage()
-            _refuse_waits(stages)
-        torch.cuda.synchronize()
-        for graph, stage in zip(graphs, stages):
+        _warm_up(stages, side_stream)
+        for stage in stages:
+            graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, **options):
                 stage()
+            replays.append(graph.replay)
     except Exception:
-        _recover(before)
+        _recover(usual_stream)
         raise
     finally:
         with suppress(RuntimeError):
             torch.cuda.set_rng_state(random_state)
-    return [graph.replay for graph in graphs]
+    return replays
 
 
-def _refuse_waits(stages: list[Callable[[], None]]) -> None:
+@functools.cache
+def _side_stream(device_number: int) -> torch.cuda.Stream:
+    """One for all captures, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device_number)
+
+
+def _warm_up(stages: Sequence[Stage], stream: torch.cuda.Stream) -> None:
+    # Torch caches freed memory for each stream apart. Unless that is given back before and after, the activations
+    # are reserved twice over, and `parallel` shares a card by what its jobs have reserved.
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    with torch.cuda.stream(stream):
+        for _ in range(_WARM_UP_PASSES):
+            for stage in stages:
+                stage()
+        _refuse_waits(stages)
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+
+
+def _refuse_waits(stages: Sequence[Stage]) -> None:
     """A stage that waits for the device is better found before a capture, which it would leave broken."""
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
@@ -59,11 +83,12 @@ def _refuse_waits(stages: list[Callable[[], None]]) -> None:
             torch.cuda.set_sync_debug_mode(mode)
 
 
-def _recover(stream: Any) -> None:
-    """A failed capture leaves its stream current, and the generator in capture mode until another one ends."""
+def _recover(stream: torch.cuda.Stream) -> None:
+    """A failed capture leaves its stream current, and the generator in capture mode until another capture ends."""
     try:
         torch.cuda.set_stream(stream)
-        probe, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+        probe = torch.zeros(1, device="cuda")
+        graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(torch.cuda.Stream()):
             graph.capture_begin()
             probe.add_(1)

@@ -1,105 +1,118 @@
 """How `fast` runs a backbone: channels-last, folded, in bfloat16, and replayed where that is safe."""
 
-import itertools
 import weakref
-from collections import Counter
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...core.devices import at_least_float32
-from ...core.errors import DaermError, warn
 from . import cuda_graphs
-from .folding import foldable_pairs, folded, is_hooked
-from .replay import Recording
-
-PATIENCE = 16  # eager calls of one kind before it is recorded. Some algorithms make a new network in each step.
-_MOST_RECORDINGS = 16  # of one network
+from .folding import Pair, foldable_pairs, folded
+from .read_ahead import prepare_next_batches
+from .recorder import Recorder
 
 
 def uses_bf16(wanted: bool | None, device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8 if wanted is None else wanted
+    """Whether to compute in bfloat16 on `device`. `wanted` is the setting `bf16`, where None asks for the faster."""
+    if wanted is not None:
+        return wanted
+    if device.type != "cuda":
+        return False
+    card_has_it = torch.cuda.get_device_capability(device)[0] >= 8
+    # Before torch 2.0, convolutions in bfloat16 do not reach cuDNN by default.
+    torch_has_it = int(torch.__version__.split(".")[0]) >= 2
+    return card_has_it and torch_has_it
 
 
 def accelerate(backbone: nn.Module, bf16: bool | None) -> nn.Module:
-    """The same module, with the same parameters in the same layout. Dropout around its `network` stays outside."""
-    network = backbone.network if hasattr(backbone, "frozen_statistics") or hasattr(backbone, "freeze_bn") else backbone
-    vars(network)["forward"] = FastForward(network, bf16)  # type: ignore[arg-type]
+    """Make a backbone run as `fast` asks.
+
+    Parameters
+    ----------
+    backbone
+        One of ours or of DomainBed's. Where it wraps a `network` and a dropout, only the network is replayed.
+    bf16
+        The setting `bf16`.
+
+    Returns
+    -------
+    nn.Module
+        The same module, with the same parameters in the same layout.
+    """
+    is_wrapper = hasattr(backbone, "frozen_statistics") or hasattr(backbone, "freeze_bn")
+    network = backbone.get_submodule("network") if is_wrapper else backbone
+    vars(network)["forward"] = FastForward(network, bf16)
     return backbone
 
 
 def release_recordings(module: nn.Module, for_good: bool = False) -> None:
-    """Give back the GPU memory of a network that is done, or that leaves the GPU."""
+    """Give back the GPU memory of a network that is done, or that leaves the GPU. `for_good` stops new recordings."""
     for layer in module.modules():
-        if isinstance(forward := vars(layer).get("forward"), FastForward):
-            forward.recordings.clear()
-            forward.may_record &= not for_good
+        forward = vars(layer).get("forward")
+        if not isinstance(forward, FastForward):
+            continue
+        if for_good:
+            forward.recorder.stop()
+        else:
+            forward.recorder.clear()
+
+
+def is_replayed(network: nn.Module) -> bool:
+    """Whether some calls of an accelerated network, or of one within it, are replayed as CUDA graphs by now."""
+    forwards = [vars(layer).get("forward") for layer in network.modules()]
+    return any(forward.recorder.count for forward in forwards if isinstance(forward, FastForward))
 
 
 class FastForward:
-    """Takes the place of one network's `forward`."""
+    """Takes the place of one network's `forward`.
 
-    def __init__(self, network: nn.Module, bf16: bool | None, pairs: list[tuple[str, str]] | None = None) -> None:
+    An eager call and a replay run the same operations. So results do not depend on when a call was recorded, and a
+    resumed run, which starts eagerly again, equals an unbroken one.
+    """
+
+    def __init__(self, network: nn.Module, bf16: bool | None, pairs: list[Pair] | None = None) -> None:
         # Weakly, or the copies that MLDG and Fish make in each step would hold GPU memory until a garbage collection.
-        self._network, self.bf16 = weakref.ref(network), bf16
+        self._network = weakref.ref(network)
+        self.bf16 = bf16
         self.pairs = foldable_pairs(network) if pairs is None else pairs
-        self.recordings: dict[Any, list[Recording]] = {}  # by kind of call; several, if forwards overlap
-        self.calls: Counter[Any] = Counter()
-        self.places: Any = None
-        self.may_record = True
+        self.recorder = Recorder()
 
     @property
-    def network(self) -> Any:
-        return self._network()
+    def network(self) -> nn.Module:
+        """The module whose `forward` this is."""
+        network = self._network()
+        assert network is not None
+        return network
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FastForward, (self.network, self.bf16, self.pairs)  # a copy of the network gets no recordings
+        # A copy of the network gets no recordings.
+        return FastForward, (self.network, self.bf16, self.pairs)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.may_record and cuda_graphs.can_capture(x.device) and not x.requires_grad:
-            parameters: list[Any] = [
-                p for p in self.network.parameters() if p.requires_grad and torch.is_grad_enabled()
-            ]
-            if recording := self._recording_for(x, parameters):
-                return recording(x, parameters)
-        # In bfloat16 an eager GPU waits for Python, and folding takes more launches than it saves.
-        return self.run(x, fold=not (x.is_cuda and uses_bf16(self.bf16, x.device)))
+        recording = None
+        if cuda_graphs.can_capture(x.device) and not x.requires_grad:
+            tolerance = 0.05 if uses_bf16(self.bf16, x.device) else 0.01
+            recording = self.recorder.recording_for(self.network, self.run, x, tolerance)
+        if recording is None:
+            return self.run(x)
+        output = recording(x)
+        # The GPU now has a whole pass to do, so whatever the host does meanwhile costs no time.
+        prepare_next_batches()
+        return output
 
-    def run(self, x: Tensor, fold: bool = True) -> Tensor:
-        x = x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
-        # Older torches refuse the very name of bfloat16 on a card that lacks it.
-        options: Any = {"dtype": torch.bfloat16} if uses_bf16(self.bf16, x.device) else {"enabled": False}
-        precision = torch.autocast(x.device.type, cache_enabled=False, **options)
-        with precision, folded(self.network, self.pairs if fold else []):
-            return at_least_float32(type(self.network).forward(self.network, x))
+    def run(self, x: Tensor) -> Tensor:
+        """One eager pass."""
+        if x.dim() == 4:
+            x = x.contiguous(memory_format=torch.channels_last)
+        network = self.network
+        with self._precision(x.device), folded(network, self.pairs):
+            return at_least_float32(type(network).forward(network, x))
 
-    def _recording_for(self, x: Tensor, parameters: list[Tensor]) -> Recording | None:
-        layers = list(self.network.modules())
-        if any(map(is_hooked, layers[1:])):  # a replay runs no Python
-            return None
-        tensors = itertools.chain.from_iterable((*m._parameters.values(), *m._buffers.values()) for m in layers)
-        places = list(map(id, layers)), [(t.data_ptr(), t.stride()) for t in tensors if t is not None]
-        if places != self.places:
-            self.places, self.recordings, self.calls = places, {}, Counter()
-        kind = x.shape, x.dtype, tuple(map(id, parameters)), tuple(layer.training for layer in layers)
-        self.calls[kind] += 1
-        own = self.recordings.setdefault(kind, [])
-        if any(recording.is_spoilt for recording in own):  # this algorithm would pay for every pass twice
-            self.may_record, self.recordings = False, {}
-            return None
-        if free := next((recording for recording in own if recording.is_free), None):
-            return free
-        if self.calls[kind] <= PATIENCE or sum(map(len, self.recordings.values())) >= _MOST_RECORDINGS:
-            return None
-        try:
-            own.append(
-                Recording(self.network, self.run, x, parameters, 0.05 if uses_bf16(self.bf16, x.device) else 0.01)
-            )
-        except DaermError:
-            raise
-        except Exception as error:
-            self.may_record, self.recordings = False, {}
-            warn(f"`fast` goes on without CUDA graphs for this network: {str(error)[:300]}")
-            return None
-        return own[-1]
+    def _precision(self, device: torch.device) -> AbstractContextManager[Any]:
+        if not uses_bf16(self.bf16, device):
+            # Older torches refuse the very name of bfloat16 on a card that lacks it.
+            return torch.autocast(device.type, enabled=False, cache_enabled=False)
+        # A graph must cast the weights itself, or it would keep those of the step at which it was captured.
+        return torch.autocast(device.type, dtype=torch.bfloat16, cache_enabled=False)
