@@ -2,36 +2,46 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..core.errors import DaermError, few, warn
+
+if TYPE_CHECKING:
+    from ..data.sites import Unlabelled
+    from ..model import Model
 
 DATA_HELP = "a folder of images, a CSV or TSV manifest, '*.txt' lists, an .npz, or a dataset's name"
 
 
 def positive(text: str) -> int:
+    """An argument type: a whole number, 1 or more."""
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, not {text!r}")
     return int(text)
 
 
 def natural(text: str) -> int:
+    """An argument type: a whole number, 0 or more."""
     return 0 if text == "0" else positive(text)
 
 
 def path(text: str) -> Path:
+    """An argument type: a path, in which ~ is the home folder."""
     return Path(text).expanduser()
 
 
 def add_skip_unreadable(parser: argparse.ArgumentParser) -> None:
+    """Add --skip_unreadable."""
     parser.add_argument("--skip_unreadable", action="store_true", help="name unreadable images and go on without them")
 
 
 def add_allow_suspect(parser: argparse.ArgumentParser) -> None:
+    """Add --allow_suspect."""
     parser.add_argument("--allow_suspect", action="store_true", help="warn, and go on, where the data looks wrong")
 
 
 def add_reading(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that say how to read labelled DATA."""
     add = parser.add_argument
     add(
         "--layout",
@@ -46,10 +56,12 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
+    """Add the argument RUN, a trained model."""
     parser.add_argument("model", type=path, metavar="RUN", help="a run folder, model.safetensors or model.pkl")
 
 
 def add_unlabelled(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that say how to read inputs that need have no labels."""
     add = parser.add_argument
     add("--layout", metavar="LEVELS", help="the folder level that names the sites, like domain (default: one site)")
     add("--columns", metavar="PAIRS", help="other column names, like path=filename,domain=location")
@@ -58,51 +70,67 @@ def add_unlabelled(parser: argparse.ArgumentParser) -> None:
     add_allow_suspect(parser)
 
 
-def open_for(model: Any, source: Path, args: argparse.Namespace, adapts: bool = True) -> Any:
-    """Unlabelled inputs for `model`, as the flags of `add_unlabelled` say."""
+def open_for(model: "Model", source: Path, args: argparse.Namespace, adapts: bool = True) -> "Unlabelled":
+    """Read and check unlabelled inputs for a model.
+
+    Parameters
+    ----------
+    model, source
+        The model, and the folder, manifest or arrays to read.
+    args
+        Holds the flags of `add_unlabelled`.
+    adapts
+        Whether the model will be adapted to these inputs, and will not just classify them.
+    """
     from ..data.sites import open_unlabelled
     from ..settings.reading import Reading
 
+    # This --layout names only the sites' level, so it is not the layout of a Reading.
     reading = Reading.among(vars(args) | {"layout": None})
-    found = open_unlabelled(
-        source, reading, args.layout, model.trained.settings, model.input_shape, args.skip_unreadable
-    )
-    sites = found.by_site()
-    print(f"Read {len(found.names)} inputs{f' of {len(sites)} sites' * (None not in sites)} from {source}.")
+    settings = model.trained.settings
+    found = open_unlabelled(source, reading, args.layout, settings, model.input_shape, args.skip_unreadable)
+    sites = set() if found.sites is None else set(found.sites.tolist())
+    of_sites = f" of {len(sites)} sites" if sites else ""
+    print(f"Read {len(found.names)} inputs{of_sites} from {source}.")
+
     model.check_inputs(found.inputs, None, reading)
-    if args.layout and len(sites) > 1 and sites.keys() <= set(model.classes):
-        reading.suspect(
-            f"The sites {few(set(map(str, sites)))} are the model's classes, and adapting to each leaks the labels."
-        )
+    if args.layout and len(sites) > 1 and sites <= set(model.classes):
+        reading.suspect(f"The sites {few(sites)} are the model's classes, and adapting to each leaks the labels.")
     if adapts and source.is_dir() and not args.layout:
-        folders = {folder for name in found.names for folder in Path(name).relative_to(source).parts[:-1]}
-        if len(others := folders - set(model.classes)) > 1:
-            warn(
-                f"{source} holds the folders {few(others)}, and all get one prototype. If they are sites, see --layout."
-            )
+        _warn_of_pooled_folders(source, found.names, model.classes)
     return found
+
+
+def _warn_of_pooled_folders(source: Path, images: list[str], classes: list[str]) -> None:
+    folders: set[str] = set()
+    for image in images:
+        folders.update(Path(image).parent.relative_to(source).parts)
+    others = folders - set(classes)
+    if len(others) > 1:
+        warn(f"{source} holds the folders {few(others)}, and all get one prototype. If they are sites, see --layout.")
 
 
 def refuse_run_file(path: Path | None) -> None:
     """A report or plot may replace an earlier one, but never what a run has left."""
-    kept = path and (
-        path.name in ("done", "out.txt", "err.txt") or path.suffix in (".jsonl", ".pkl", ".safetensors", ".npz")
-    )
-    if kept:
+    if path is None:
+        return
+    if path.name in ("done", "out.txt", "err.txt") or path.suffix in (".jsonl", ".pkl", ".safetensors", ".npz"):
         raise DaermError(f"{path} is named like a run's records, model or data. Write to another file.")
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
+    """Add --device."""
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
 
 
 def add_output(parser: argparse.ArgumentParser, example: str) -> None:
+    """Add --output, which the help shows as `example`, and --overwrite."""
     parser.add_argument("--output", type=path, required=True, metavar=example)
     parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
 
 
 def check_output(args: argparse.Namespace, *suffixes: str) -> None:
-    """Before the work, not after it."""
+    """Refuse an --output that has none of the `suffixes`, or is in the way. Call this before the work."""
     if args.output.suffix.lower() not in suffixes or args.output.is_dir():
         raise DaermError(f"--output must name a {' or '.join(suffixes)} file, not {args.output}.")
     if args.output.exists() and not args.overwrite:

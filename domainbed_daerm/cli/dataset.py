@@ -2,26 +2,37 @@
 
 import argparse
 import functools
+from typing import TYPE_CHECKING
 
-from ..core.errors import DaermError, few
+from ..core.errors import DaermError, few, warn
 from ..storage import catalog
 from .common import DATA_HELP, add_reading, path
 
+if TYPE_CHECKING:
+    from ..data.domains import Dataset
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the actions of `daerm dataset`, and their arguments."""
     actions = parser.add_subparsers(dest="action", required=True)
+
     add = actions.add_parser("add", help="check DATA, and remember where it lies")
     add.add_argument("name", metavar="NAME")
     add.add_argument("data", type=path, metavar="DATA", help=DATA_HELP.replace(", or a dataset's name", ""))
     add_reading(add)
+
     show = actions.add_parser("show", help="print the domains, classes, counts and splits, and anything suspect")
     show.add_argument("data", metavar="DATA", help=DATA_HELP)
     add_reading(show)
+
     actions.add_parser("list", help="show the added datasets")
-    actions.add_parser("remove", help="forget a name; the data stays").add_argument("name", metavar="NAME")
+
+    remove = actions.add_parser("remove", help="forget a name; the data stays")
+    remove.add_argument("name", metavar="NAME")
 
 
 def run(args: argparse.Namespace) -> None:
+    """Carry out the chosen action."""
     if args.action == "add":
         _add(args)
     elif args.action == "show":
@@ -30,60 +41,90 @@ def run(args: argparse.Namespace) -> None:
         catalog.remove(args.name)
         print(f"Removed the name {args.name}. Its data is untouched.")
     else:
-        lines = [f"{e.name}: {e.source}\n  domains: {_numbered(e.domains)}" for e in catalog.entries().values()]
-        print("\n".join(lines) or "No datasets have been added. RotatedDigits is built in.")
+        _list()
+
+
+def _list() -> None:
+    entries = catalog.entries()
+    if not entries:
+        print("No datasets have been added. RotatedDigits is built in.")
+    for entry in entries.values():
+        domains = ", ".join(f"{env}={name}" for env, name in enumerate(entry.domains))
+        print(f"{entry.name}: {entry.source}\n  domains: {domains}")
 
 
 def _show(args: argparse.Namespace) -> None:
-    from ..core.errors import warn
     from ..data.checks.summary import summary
     from ..data.sources import Checking, open_checked
     from ..data.splits import HOLDOUT, small_domains, too_small
     from ..settings.declared import Settings
     from ..settings.reading import Reading
 
+    # To count the images that are left without the unreadable ones, all must be decoded.
     checking = Checking(args.skip_unreadable, whole=args.skip_unreadable, show=functools.partial(summary, full=True))
     dataset = open_checked(args.data, Settings(), Reading.among(vars(args)), checking)
-    if small := small_domains(dataset, HOLDOUT):
+    small = small_domains(dataset, HOLDOUT)
+    if small:
         warn(f"{too_small(small)} --skip_small_domains leaves them out.")
 
 
 def _add(args: argparse.Namespace) -> None:
     catalog.check_name(args.name)
-    source, existing = str(args.data.absolute()), catalog.entries().get(args.name)
+    source = str(args.data.absolute())
+    existing = catalog.entries().get(args.name)
     if existing and existing.source != source:
         raise DaermError(f"{args.name} already names {existing.source}. Run `daerm dataset remove {args.name}` first.")
 
-    from ..data.checks.task import lonely_domains
-    from ..data.sources import Checking, open_checked, open_dataset
-    from ..data.splits import HOLDOUT, too_small
+    from ..data.sources import Checking, open_checked
     from ..networks.choice import is_large
     from ..settings.declared import Settings
     from ..settings.reading import Reading
 
     dataset = open_checked(source, Settings(), Reading.among(vars(args)), Checking(args.skip_unreadable))
-    if existing and (
-        existing.domains != dataset.names
-        or (existing.classes or open_dataset(args.name, Settings()).classes) != dataset.classes
-    ):
-        raise DaermError(f"{args.name} now has other domains or classes, and old results would be misread. Rename it.")
-    if dataset.domains[0].labels.ndim > 1:
-        raise DaermError("DomainBed takes one label per input, and this data has several. Use `daerm train`.")
-    # A sweep holds out each domain in turn, and draws splits of its own.
-    if lonely := lonely_domains(dataset):
-        dataset.reading.suspect(
-            f"Held out, {few(lonely)} would share no class with the training domains. Check labels."
-        )
-    if small := [domain for domain in dataset.domains if int(len(domain) * HOLDOUT) == 0]:
-        dataset.reading.suspect(f"{too_small(small)} Add inputs, or pass --skip_small_domains.")
-    if dataset.repeats_images():
-        dataset.reading.suspect("Images are repeated, and DomainBed's own splits would mix them. Use `daerm train`.")
-    if dataset.is_split:
-        print("Note: DomainBed draws its own splits, and ignores those of the data.")
-    known = dataset.names, not is_large(dataset.input_shape), dataset.steps, dataset.checkpoint_freq, dataset.skipped
-    catalog.add(catalog.Entry(args.name, source, *known, dataset.classes, dataset.reading.options()))
+    if existing:
+        _refuse_other_names(existing, dataset)
+    _check_for_domainbed(dataset)
+    entry = catalog.Entry(
+        name=args.name,
+        source=source,
+        domains=dataset.names,
+        small=not is_large(dataset.input_shape),
+        steps=dataset.steps,
+        checkpoint_freq=dataset.checkpoint_freq,
+        skipped=dataset.skipped,
+        classes=dataset.classes,
+        reading=dataset.reading.options(),
+    )
+    catalog.add(entry)
     print(f"Added {args.name}.")
 
 
-def _numbered(names: list[str]) -> str:
-    return ", ".join(f"{env}={name}" for env, name in enumerate(names))
+def _refuse_other_names(existing: catalog.Entry, dataset: "Dataset") -> None:
+    from ..data.sources import open_dataset
+    from ..settings.declared import Settings
+
+    if existing.domains == dataset.names:
+        classes_before = existing.classes or open_dataset(existing.name, Settings()).classes
+        if classes_before == dataset.classes:
+            return
+    raise DaermError(f"{existing.name} now has other domains or classes, and old results would be misread. Rename it.")
+
+
+def _check_for_domainbed(dataset: "Dataset") -> None:
+    """A sweep holds out each domain in turn, and draws splits of its own."""
+    from ..data.checks.task import lonely_domains
+    from ..data.splits import HOLDOUT, too_small
+
+    if dataset.domains[0].labels.ndim > 1:
+        raise DaermError("DomainBed takes one label per input, and this data has several. Use `daerm train`.")
+    suspect = dataset.reading.suspect
+    lonely = lonely_domains(dataset)
+    if lonely:
+        suspect(f"Held out, {few(lonely)} would share no class with the training domains. Check labels.")
+    small = [domain for domain in dataset.domains if int(len(domain) * HOLDOUT) == 0]
+    if small:
+        suspect(f"{too_small(small)} Add inputs, or pass --skip_small_domains.")
+    if dataset.repeats_images():
+        suspect("Images are repeated, and DomainBed's own splits would mix them. Use `daerm train`.")
+    if dataset.is_split:
+        print("Note: DomainBed draws its own splits, and ignores those of the data.")

@@ -6,6 +6,7 @@ from .common import DATA_HELP, add_device, add_output, add_reading, check_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `daerm features`."""
     parser.add_argument("data", metavar="DATA", help=DATA_HELP)
     parser.add_argument("--backbone", required=True, metavar="NAME", help="a timm model, such as resnet50.a1_in1k")
     parser.add_argument("--backbone_weights", type=path, metavar="FILE", help="its weights, in place of a download")
@@ -18,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Open the images, and write their features."""
     check_output(args, ".npz")
 
     from ..core.devices import choose_device
@@ -27,9 +29,14 @@ def run(args: argparse.Namespace) -> None:
     from ..settings.reading import Reading
     from ..training.preparation import default_workers
 
-    weights = args.backbone_weights and str(args.backbone_weights)
-    given = {"backbone": args.backbone, "backbone_weights": weights, "image_size": args.image_size}
-    settings = Settings.read({**given, "digits_as_images": True})
+    settings = Settings.read(
+        {
+            "backbone": args.backbone,
+            "backbone_weights": str(args.backbone_weights) if args.backbone_weights else None,
+            "image_size": args.image_size,
+            "digits_as_images": True,
+        }
+    )
     dataset = open_checked(args.data, settings, Reading.among(vars(args)), Checking(args.skip_unreadable))
     write_features(dataset, settings, args.output, choose_device(args.device), default_workers(dataset))
-    print(f"Wrote the features of {sum(map(len, dataset.domains))} images to {args.output}.")
+    print(f"Wrote the features of {dataset.size} images to {args.output}.")

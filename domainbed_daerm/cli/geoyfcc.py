@@ -7,6 +7,7 @@ from .common import add_output, check_output, path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `daerm geoyfcc`."""
     parser.add_argument("archive", type=path, metavar="GeoYFCC.tar.gz", help="the authors' release")
     parser.add_argument("--images", type=path, required=True, metavar="DIR", help="where you stored the images")
     parser.add_argument(
@@ -23,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Look for the image of each row of the release, and write the manifest of those that are there."""
     check_output(args, ".csv", ".tsv")
 
     from ..data.builders import geoyfcc
@@ -34,14 +36,18 @@ def run(args: argparse.Namespace) -> None:
     release = geoyfcc.read_release(args.archive, args.trust_pickle)
     rows = geoyfcc.locate_images(release, args.images.resolve(), args.pattern)
     for name, country in rows.groupby("domain"):
-        print(f"{name:<30} {country['found'].sum():>6} of {len(country):>6}  {country['found'].mean():6.1%}")
+        is_found = country["found"]
+        print(f"{name:<30} {is_found.sum():>6} of {len(country):>6}  {is_found.mean():6.1%}")
+
     found = rows[rows["found"]].drop(columns="found")
-    if empty := sorted(set(rows["domain"]) - set(found["domain"])):
+    empty = sorted(set(rows["domain"]) - set(found["domain"]))
+    if empty:
         example = rows[rows["domain"] == empty[0]]["path"].iloc[0]
         raise DaermError(
             f"No image was found for {len(empty)} countries, which would shift the others' indices. "
             f"Looked for files like {example}. Check --images and --pattern."
         )
+
     written = geoyfcc.single_labels(found) if args.paper else found
     write_manifest(args.output, list(written.columns), written.itertuples(index=False))
     print(f"Wrote {len(found)} of {len(rows)} images ({len(found) / len(rows):.1%}) to {args.output}.")

@@ -3,16 +3,34 @@
 import argparse
 import os
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from ..core.errors import DaermError, few
 from .common import add_output, check_output, natural, path, positive
 
+# The flags of each construction, and their defaults.
 _OURS = {"head_classes": 50, "head_images": 150, "tail_classes": None, "tail_images": 4}
-_PAPER = {"head_classes": 100, "head_images": 350, "tail_fraction": 0.1, "val_images": 50, "test_images": 300}
-_PAPER |= {"val_domains": 10, "test_domains": 10}
+_PAPER = {
+    "head_classes": 100,
+    "head_images": 350,
+    "tail_fraction": 0.1,
+    "val_images": 50,
+    "test_images": 300,
+    "val_domains": 10,
+    "test_domains": 10,
+}
+
+
+class _Part(NamedTuple):
+    """Rows of the collection that go to one domain. Only the paper's construction fixes their split."""
+
+    domain: int
+    split: str | None
+    rows: list[int]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `daerm longtail`."""
     add = parser.add_argument
     add("tree", type=path, metavar="DIR", help="a folder with one subfolder per class")
     add("--paper", action="store_true", help="the paper's construction, with pools and fixed splits")
@@ -29,42 +47,78 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    defaults = _PAPER if args.paper else _OURS
-    if strays := [name for name in {**_OURS, **_PAPER} if name not in defaults and vars(args)[name] is not None]:
-        raise DaermError(f"--{strays[0]} applies only {'without' if args.paper else 'with'} --paper. Leave one out.")
-    vars(args).update({name: value for name, value in defaults.items() if vars(args)[name] is None})
+    """Deal the images into domains, and write the manifest."""
+    _fill_in_defaults(args)
     check_output(args, ".csv", ".tsv")
 
-    from ..core.progress import progress
     from ..data.readers.folders import read_class_tree
     from ..data.readers.manifest import write_manifest
 
     paths, labels = zip(*read_class_tree(args.tree.resolve()))
     print(f"Read {len(paths)} images of {len(set(labels))} classes: {few(set(labels))}.")
-    parts, folder = list(_parts(args, labels)), args.output.parent.resolve()
-    count, names = parts[-1][0] + 1, [os.path.relpath(image, folder) for image in paths]
-    rows = (
-        (names[row], labels[row], f"domain{number:0{len(str(count - 1))}d}", *split)
-        for number, split, members in progress(parts, "Writing", leave=False)
-        for row in members
-    )
-    write_manifest(args.output, ["path", "label", "domain", *["split"] * args.paper], rows)
-    total = sum(len(members) for _, _, members in parts)
-    print(f"Wrote {total} rows from {len(paths)} images, in {count} domains, to {args.output}.")
+    parts = _papers_parts(args, labels) if args.paper else _our_parts(args, labels)
+    domains = parts[-1].domain + 1
+
+    manifest_folder = args.output.parent.resolve()
+    relative_paths = [os.path.relpath(image, manifest_folder) for image in paths]
+    header = ["path", "label", "domain", "split"] if args.paper else ["path", "label", "domain"]
+    write_manifest(args.output, header, _manifest_rows(parts, domains, relative_paths, labels))
+
+    total = sum(len(part.rows) for part in parts)
+    print(f"Wrote {total} rows from {len(paths)} images, in {domains} domains, to {args.output}.")
     if args.paper:
-        test = count - args.test_domains
-        print(f"Train with --val_envs {args.domains}-{test - 1} --test_envs {test}-{count - 1}")
+        first_test = domains - args.test_domains
+        print(f"Train with --val_envs {args.domains}-{first_test - 1} --test_envs {first_test}-{domains - 1}")
 
 
-def _parts(args: argparse.Namespace, labels: Sequence[str]) -> Iterator[tuple[int, list[str], Sequence[int]]]:
+def _fill_in_defaults(args: argparse.Namespace) -> None:
+    """The defaults depend on --paper, and a flag of the other construction is refused."""
+    defaults = _PAPER if args.paper else _OURS
+    for name in [*_OURS, *_PAPER]:
+        if getattr(args, name) is None:
+            setattr(args, name, defaults.get(name))
+        elif name not in defaults:
+            raise DaermError(f"--{name} applies only {'without' if args.paper else 'with'} --paper. Leave one out.")
+
+
+def _our_parts(args: argparse.Namespace, labels: Sequence[str]) -> list[_Part]:
     from ..data.builders.longtail import LongTail
+
+    recipe = LongTail(
+        domains=args.domains,
+        head_classes=args.head_classes,
+        head_images=args.head_images,
+        tail_images=args.tail_images,
+        tail_classes=args.tail_classes,
+        seed=args.seed % 2**32,
+    )
+    return [_Part(domain, None, rows.tolist()) for domain, rows in enumerate(recipe.deal(labels))]
+
+
+def _papers_parts(args: argparse.Namespace, labels: Sequence[str]) -> list[_Part]:
     from ..data.builders.lt_imagenet import PaperLongTail
     from ..data.names import SPLITS
 
-    head, seed = (args.domains, args.head_classes), args.seed % 2**32
-    if args.paper:
-        images, held_out = (args.head_images, args.val_images, args.test_images), (args.val_domains, args.test_domains)
-        drawn = PaperLongTail(*head, images, args.tail_fraction, held_out, seed).draw(labels)
-        return ((domain, [SPLITS[split]], rows.tolist()) for domain, split, rows in drawn)
-    dealt = LongTail(*head, args.head_images, args.tail_images, args.tail_classes, seed).deal(labels)
-    return ((domain, [], rows.tolist()) for domain, rows in enumerate(dealt))
+    recipe = PaperLongTail(
+        domains=args.domains,
+        head_classes=args.head_classes,
+        images=(args.head_images, args.val_images, args.test_images),
+        tail_fraction=args.tail_fraction,
+        held_out=(args.val_domains, args.test_domains),
+        seed=args.seed % 2**32,
+    )
+    return [_Part(domain, SPLITS[split], rows.tolist()) for domain, split, rows in recipe.draw(labels)]
+
+
+def _manifest_rows(
+    parts: list[_Part], domains: int, paths: Sequence[str], labels: Sequence[str]
+) -> Iterator[list[str]]:
+    from ..core.progress import progress
+
+    digits = len(str(domains - 1))  # With leading zeros, the names sort in the order of their numbers.
+    for part in progress(parts, "Writing", leave=False):
+        shared_cells = [f"domain{part.domain:0{digits}d}"]
+        if part.split is not None:
+            shared_cells.append(part.split)
+        for row in part.rows:
+            yield [paths[row], labels[row], *shared_cells]

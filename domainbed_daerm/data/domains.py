@@ -5,13 +5,24 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..settings.reading import Reading
+from .files import ImageFiles
 from .inputs import Inputs
 from .preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)
 class Domain:
-    """`labels` is (rows,), or (rows, k) padded with -1 for label sets. `splits` has each row's, if the data says."""
+    """One source of labelled data.
+
+    Parameters
+    ----------
+    name, inputs
+        What the domain is called, and its inputs.
+    labels
+        Class numbers of shape (rows,). Where a row may have several, the shape is (rows, k), padded with -1.
+    splits
+        TRAIN, VAL or TEST for each row, if the data fixes its splits.
+    """
 
     name: str
     inputs: Inputs
@@ -22,12 +33,37 @@ class Domain:
         return len(self.labels)
 
     def take(self, rows: np.ndarray) -> "Domain":
+        """The domain with just these rows. The result is one split, so it has no `splits`."""
         return Domain(self.name, self.inputs.take(rows), self.labels[rows])
+
+    def class_counts(self, classes: int) -> np.ndarray:
+        """How many rows have each of the `classes` labels."""
+        return np.bincount(self.labels[self.labels >= 0], minlength=classes)
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """`preprocessing` turns an image file into an input, if that is possible."""
+    """Named domains that share one list of classes.
+
+    Parameters
+    ----------
+    domains, classes
+        In the order that numbers them.
+    input_shape
+        That of one input, as the network gets it.
+    preprocessing
+        How an image file becomes an input, if that is possible.
+    steps, checkpoint_freq
+        The defaults of a run.
+    reading
+        How it was read, with the layout that was worked out.
+    skipped
+        The unreadable files that were left out.
+    copies
+        The pairs of domains that the checks found alike, and let pass.
+    has_repeats
+        Whether equal arrays stand for one image that a manifest listed several times.
+    """
 
     domains: list[Domain]
     classes: list[str]
@@ -35,20 +71,34 @@ class Dataset:
     preprocessing: Preprocessing | None
     steps: int = 5001
     checkpoint_freq: int = 300
-    reading: Reading = field(default_factory=Reading)  # with the layout that was worked out
-    skipped: list[str] = field(default_factory=list)  # unreadable files
-    copies: list[tuple[int, int]] = field(default_factory=list)  # domains that the checks found alike, and let pass
-    has_repeats: bool = False  # whether equal arrays are one image that a manifest listed several times
+    reading: Reading = field(default_factory=Reading)
+    skipped: list[str] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    has_repeats: bool = False
 
     @property
     def names(self) -> list[str]:
+        """The names of the domains."""
         return [domain.name for domain in self.domains]
 
     @property
+    def size(self) -> int:
+        """The number of rows in all domains."""
+        return sum(len(domain) for domain in self.domains)
+
+    @property
     def is_split(self) -> bool:
+        """Whether the data fixes its own splits."""
         return self.domains[0].splits is not None
+
+    @property
+    def has_files(self) -> bool:
+        """Whether its inputs are image files, and not arrays."""
+        return isinstance(self.domains[0].inputs, ImageFiles)
 
     def repeats_images(self) -> bool:
         """Whether one file stands in several rows, as a manifest with fixed splits may have it."""
-        rows = np.concatenate([domain.inputs.rows for domain in self.domains])
-        return self.has_repeats or (rows.dtype == object and len(set(rows)) < len(rows))
+        if not self.has_files:
+            return self.has_repeats
+        paths = {path for domain in self.domains for path in domain.inputs.rows}
+        return len(paths) < self.size

@@ -18,64 +18,100 @@ from ..networks.choice import make_backbone
 from ..settings.declared import Settings
 from ..storage.tensors import read_tensors, write_tensors
 from .domains import Dataset, Domain
-from .inputs import digest_of
+from .inputs import digest_of, in_batches
 from .preprocessing import Preprocessing
 from .readers.arrays import write_arrays
 
-_PART_ROWS, _BATCH = 128, 32
+_PART_ROWS = 128  # An interruption loses the work of at most this many images.
+_BATCH = 32
 
 
 class FrozenBackbone:
-    """The backbone that `preprocessing` names, as a function from a batch to its features."""
+    """The backbone that `preprocessing` names, as a function from a batch of images to their features on the CPU."""
 
     def __init__(self, preprocessing: Preprocessing, device: torch.device) -> None:
-        named = {"backbone": preprocessing.backbone, "backbone_weights": preprocessing.backbone_weights}
-        settings = Settings.read({**named, "normalise_all": preprocessing.normalised})
-        self.network, self.device = make_backbone(preprocessing.image, settings).eval(), device
-        self.digest, self.size = digest_of(self.network.state_dict().values()), preprocessing.image[1:]
+        settings = Settings.read(
+            {
+                "backbone": preprocessing.backbone,
+                "backbone_weights": preprocessing.backbone_weights,
+                "normalise_all": preprocessing.normalised,
+            }
+        )
+        self.network = make_backbone(preprocessing.image, settings).eval()
+        self.digest = digest_of(self.network.state_dict().values())
+        self.size = preprocessing.image[1:]
+        self.device = device
         self.network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @torch.no_grad()
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.cat([self.network(self._resized(batch.to(self.device))).cpu() for batch in x.split(_BATCH)])
+        features = []
+        for batch in x.split(_BATCH):
+            images = self._resized(batch.to(self.device))
+            features.append(self.network(images).cpu())
+        return torch.cat(features)
 
     def _resized(self, x: Tensor) -> Tensor:
         """Files arrive in their final size, and arrays in their own."""
-        return x if x.shape[2:] == self.size else interpolate(x, self.size, mode="bilinear", antialias=True)
+        if x.shape[2:] == self.size:
+            return x
+        return interpolate(x, self.size, mode="bilinear", antialias=True)
 
 
 def write_features(dataset: Dataset, settings: Settings, output: Path, device: torch.device, workers: int) -> None:
-    """Finished parts wait beside `output`, named by their content, so a rerun computes only what is missing."""
-    weights = settings.backbone_weights and str(Path(settings.backbone_weights).expanduser().absolute())
+    """Save the features that `settings.backbone` gives for `dataset`, as an .npz that is itself a dataset.
+
+    Finished parts wait in a folder beside `output`, named by their content, so a rerun computes only what is missing.
+    `workers` processes decode the images ahead.
+    """
+    preprocessing = _preprocessing_for(dataset, settings)
+    backbone = FrozenBackbone(preprocessing, device)
+    parts_folder = output.with_name(output.name + ".parts")
+    resized_to = "" if preprocessing.image == dataset.input_shape else str(preprocessing.image)
+
+    features = []
+    with progress(None, "Features", total=dataset.size, unit="image") as bar:
+        for x in prefetch(_read_all, _parts_of(dataset), workers):
+            content = f"{backbone.digest}{digest_of([x])}{resized_to}"
+            name = hashlib.sha256(content.encode()).hexdigest()[:32]
+            features.append(_features_of(x, backbone, parts_folder / f"{name}.safetensors"))
+            bar.update(len(x))
+
+    # Arrays of floats were prepared by steps that we do not know, so no image file can be given the same features.
+    known_steps = preprocessing if dataset.preprocessing else None
+    write_arrays(output, torch.cat(features).numpy(), dataset, known_steps)
+    shutil.rmtree(parts_folder, ignore_errors=True)
+
+
+def _preprocessing_for(dataset: Dataset, settings: Settings) -> Preprocessing:
     if len(dataset.input_shape) != 3:
         raise DaermError("A backbone takes images, and these inputs are vectors. Train on them as they are.")
-    shape = (dataset.input_shape[0], *[settings.image_size] * 2) if settings.image_size else dataset.input_shape
-    images = dataset.preprocessing or Preprocessing.of(shape, settings)
-    preprocessing = replace(images, image=shape, backbone=settings.backbone, backbone_weights=weights)
-    backbone = FrozenBackbone(preprocessing, device)
-    folder = output.with_name(output.name + ".parts")
-    parts = [
-        domain.take(np.arange(start, min(start + _PART_ROWS, len(domain))))
-        for domain in dataset.domains
-        for start in range(0, len(domain), _PART_ROWS)
-    ]
-    features, resized = [], "" if shape == dataset.input_shape else shape
-    with progress(None, "Features", total=sum(map(len, parts)), unit="image") as bar:
-        for x in prefetch(_read_all, parts, workers):
-            name = hashlib.sha256(f"{backbone.digest}{digest_of([x])}{resized}".encode()).hexdigest()[:32]
-            features.append(_features_of(x, backbone, folder / f"{name}.safetensors"))
-            bar.update(len(x))
-    write_arrays(output, torch.cat(features).numpy(), dataset, preprocessing if dataset.preprocessing else None)
-    shutil.rmtree(folder, ignore_errors=True)
+    shape = dataset.input_shape
+    if settings.image_size:
+        shape = (shape[0], settings.image_size, settings.image_size)
+    weights = settings.backbone_weights
+    if weights:
+        weights = str(Path(weights).expanduser().absolute())
+    of_images = dataset.preprocessing or Preprocessing.of(shape, settings)
+    return replace(of_images, image=shape, backbone=settings.backbone, backbone_weights=weights)
+
+
+def _parts_of(dataset: Dataset) -> list[Domain]:
+    parts = []
+    for domain in dataset.domains:
+        for rows in in_batches(np.arange(len(domain)), _PART_ROWS):
+            parts.append(domain.take(rows))
+    return parts
 
 
 def _read_all(part: Domain) -> Tensor:
     return part.inputs.read(np.arange(len(part)))
 
 
-def _features_of(x: Tensor, backbone: FrozenBackbone, part: Path) -> Tensor:
-    with suppress(DaermError):
-        return read_tensors(part, "features")[0]["x"]
+def _features_of(x: Tensor, backbone: FrozenBackbone, part_file: Path) -> Tensor:
+    with suppress(DaermError):  # A part that is missing or damaged is computed again.
+        tensors, _ = read_tensors(part_file, "features")
+        return tensors["x"]
     features = backbone(x)
-    write_tensors(part, "features", {"x": features}, {})
+    write_tensors(part_file, "features", {"x": features}, {})
     return features

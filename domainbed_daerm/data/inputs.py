@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 from ..core.prefetch import prefetch
 from .preprocessing import Preprocessing
 
-BATCH = 64  # outside training steps
+BATCH = 64  # the size of a batch outside training steps
 
 
 class Inputs:
@@ -24,6 +25,7 @@ class Inputs:
         return len(self.rows)
 
     def take(self, indices: np.ndarray) -> "Inputs":
+        """The inputs at `indices`, which share their source with these."""
         subset = copy.copy(self)
         subset.rows = self.rows[indices]
         return subset
@@ -34,13 +36,16 @@ class Inputs:
 
     def finish(self, loaded: Tensor) -> Tensor:
         """From what `load` gave to the network's inputs, on whichever device it is."""
-        return loaded if self.preprocessing is None else self.preprocessing.finish(loaded / 255)
+        if self.preprocessing is None:
+            return loaded
+        return self.preprocessing.finish(loaded / 255)
 
     def pack(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> dict[str, Tensor]:
         """What is to be uploaded for these inputs. Each part has a row for each of them."""
         return {"x": self.load(indices, seeds)}
 
     def unpack(self, uploaded: Mapping[str, Tensor]) -> Tensor:
+        """The network's inputs, from what `pack` gave once it is on the device."""
         return self.finish(uploaded["x"])
 
     def useful_workers(self, wanted: int) -> int:
@@ -48,6 +53,7 @@ class Inputs:
         return wanted
 
     def read(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
+        """The network's inputs at `indices`, on the CPU. With `seeds`, one per input, they may be augmented."""
         return self.finish(self.load(indices, seeds))
 
     def batches(self, workers: int = 0) -> Iterator[Tensor]:
@@ -60,25 +66,34 @@ class Inputs:
 
 
 class TensorInputs(Inputs):
+    """Rows of a tensor in memory. With `preprocessing`, the tensor holds images as bytes."""
+
     def __init__(self, tensor: Tensor, preprocessing: Preprocessing | None = None) -> None:
-        self.tensor, self.rows, self.preprocessing = tensor, np.arange(len(tensor)), preprocessing
+        self.tensor = tensor
+        self.rows = np.arange(len(tensor))
+        self.preprocessing = preprocessing
 
     def load(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
+        """The tensor's rows at `indices`, which are never augmented."""
         return self.tensor.index_select(0, torch.from_numpy(self.rows[indices]))
 
 
 def in_batches(indices: np.ndarray, size: int = BATCH) -> list[np.ndarray]:
+    """`indices` cut into pieces of `size`, of which the last may be shorter."""
     return [indices[start : start + size] for start in range(0, len(indices), size)]
 
 
 def typical_size(sources: Sequence[Inputs]) -> float:
-    """The root mean square of some inputs of some of the sources."""
-    some = [source.read(np.arange(len(source))[:16]) for source in sources[:: -(-len(sources) // 16)]]
-    return float(torch.cat(some).double().square().mean().sqrt())
+    """The root mean square of the first 16 inputs of up to 16 of the sources."""
+    stride = math.ceil(len(sources) / 16)
+    samples = [source.read(np.arange(min(len(source), 16))) for source in sources[::stride]]
+    return float(torch.cat(samples).double().square().mean().sqrt())
 
 
 def digest_of(batches: Iterable[Tensor]) -> str:
+    """A hash of the types, shapes and values of tensors on the CPU."""
     digest = hashlib.sha256()
-    for x in batches:
-        digest.update(f"{x.dtype}{tuple(x.shape)}".encode() + x.contiguous().numpy().tobytes())
+    for batch in batches:
+        digest.update(f"{batch.dtype}{tuple(batch.shape)}".encode())
+        digest.update(batch.contiguous().numpy().tobytes())
     return digest.hexdigest()

@@ -4,62 +4,104 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
-from ..settings.reading import FirstReading, Reading
+from ..settings.reading import Reading
 
 SPLITS = ("train", "val", "test")
-TRAIN, VAL, TEST = range(3)
+TRAIN = 0
+VAL = 1
+TEST = 2
 WHOLE = 3  # a folder or list that repeats the others, as VLCS's `full` does
-_SPLIT_WORDS = dict.fromkeys(["train", "training", "trn"], TRAIN) | dict.fromkeys(["test", "testing", "tst"], TEST)
-_SPLIT_WORDS |= dict.fromkeys(["val", "valid", "validate", "validation", "validating", "crossval", "dev"], VAL)
-_SPLIT_WORDS |= {"eval": TEST, "evaluation": TEST, "holdout": TEST, "full": WHOLE, "all": WHOLE, "trainval": WHOLE}
+
+_WORDS_FOR = {
+    TRAIN: ("train", "training", "trn"),
+    VAL: ("val", "valid", "validate", "validation", "validating", "crossval", "dev"),
+    TEST: ("test", "testing", "tst", "eval", "evaluation", "holdout"),
+    WHOLE: ("full", "all", "trainval"),
+}
+_SPLIT_OF_WORD = {word: split for split, words in _WORDS_FOR.items() for word in words}
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # It finds the words of snake_case, CamelCase and CAPITALS.
+_WORD_ENDING = re.compile(r"(?<=...)(set|data)$")  # as in `trainset` and `testdata`
+_SEPARATORS = "_-. "
+
 _BLANKS = {"", "nan", "NaN", "NAN", "<NA>", "#N/A", "N/A", "n/a", "NULL", "#VALUE!", "#REF!"}
-_BLANKS_AMONG_NUMBERS = {"NA", "na", "None", "none", "null", "?", "-", "."}  # among words, these may be real names
-_PLAIN_NUMBER, _ZERO_FRACTION = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?"), re.compile(r"(-?\d+)(\.0+|,00?)")
+_BLANKS_AMONG_NUMBERS = {"NA", "na", "None", "none", "null", "?", "-", "."}  # Among words, these may be real names.
+
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?")
+_ANY_NUMBER = re.compile(r"[+-]?\d{1,15}([.,]\d+)?([eE][+-]?\d+)?")
+_INTEGER_AS_FLOAT = re.compile(r"(-?\d+)(\.0+|,00?)")
+
+
+class SplitInName(NamedTuple):
+    """The split that a name speaks of, if any, and the name without that word."""
+
+    split: int | None
+    rest: str
 
 
 def tidy(name: str) -> str:
-    """One spelling for a name: macOS stores accents decomposed, other systems do not."""
+    """One spelling for a name: macOS stores accents decomposed, and other systems do not."""
     return unicodedata.normalize("NFC", name.strip())
 
 
 def ordered(names: Iterable[str]) -> list[str]:
-    """The distinct names in the order that numbers them: by value if all are integers, else as text."""
+    """The distinct names in the order that numbers them: by value if all are integers, and otherwise as text."""
     distinct = sorted(set(names))
-    return sorted(distinct, key=int) if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in distinct) else distinct
+    if all(_INTEGER.fullmatch(name) for name in distinct):
+        return sorted(distinct, key=int)
+    return distinct
 
 
-def split_in(name: str) -> tuple[int | None, str]:
-    """The split that a name like `Training Set` or `clipart_test` speaks of, and the rest of the name."""
-    for match in reversed(list(re.finditer(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))):
-        if (word := re.sub(r"(?<=...)(set|data)$", "", match[0].lower())) in _SPLIT_WORDS:
-            return _SPLIT_WORDS[word], (name[: match.start()].rstrip("_-. ") + name[match.end() :]).strip("_-. ")
-    return None, name
+def split_in(name: str) -> SplitInName:
+    """The split in a name like `Training Set` or `clipart_test`. Of several words for a split, the last counts."""
+    for match in reversed(list(_WORD.finditer(name))):
+        word = _WORD_ENDING.sub("", match[0].lower())
+        if word in _SPLIT_OF_WORD:
+            before = name[: match.start()].rstrip(_SEPARATORS)
+            after = name[match.end() :]
+            return SplitInName(_SPLIT_OF_WORD[word], (before + after).strip(_SEPARATORS))
+    return SplitInName(None, name)
 
 
 def likeness(name: str) -> str:
-    """Equal for names that differ only in case, separators or the way a number is written."""
-    if re.fullmatch(r"[+-]?\d{1,15}([.,]\d+)?([eE][+-]?\d+)?", name):
+    """A key that is equal for names that differ only in case, separators or the way a number is written."""
+    if _ANY_NUMBER.fullmatch(name):
         return repr(float(name.replace(",", ".")))
     return re.sub(r"[\s_\u200b\ufeff-]", "", name.casefold()) or name
 
 
-def respellings(names: Iterable[str], reading: Reading) -> dict[str, str]:
-    """Where a table has both 1 and 1.0, as after a join in pandas, the integers that its floats stand for."""
-    distinct = set(names)
-    whole = {name: match[1] for name in distinct if (match := _ZERO_FRACTION.fullmatch(name))}
-    mixed = distinct & set(whole.values()) or len(set(whole.values())) < len(whole)
-    return whole if mixed and not isinstance(reading, FirstReading) else {}
+def respelt(column: list[str], reading: Reading) -> list[str]:
+    """The column with integers in place of floats, if it has both `1` and `1.0`, as after a join in pandas."""
+    if reading.keep_number_spellings:
+        return column
+    names = set(column)
+    integer_of = {}
+    for name in names:
+        match = _INTEGER_AS_FLOAT.fullmatch(name)
+        if match:
+            integer_of[name] = match[1]
+    names_after = {integer_of.get(name, name) for name in names}
+    if len(names_after) == len(names):  # No number is written in two ways, so the names stay as the user has them.
+        return column
+    return [integer_of.get(name, name) for name in column]
 
 
 def refuse_blanks(column: Sequence[str], role: str, where: Callable[[int], str], reading: Reading) -> None:
-    """Programs write a missing value as `nan` or the like, which would become a class or a domain."""
+    """Stop on missing values, which programs write as `nan` or the like, and which would become a class or domain.
+
+    `role` is what the column holds, and `where` says for a row's number where the user can find that row.
+    """
     counts = Counter(column)
-    real = counts.keys() - _BLANKS - _BLANKS_AMONG_NUMBERS
-    among_numbers = len(real) > 1 and all(map(_PLAIN_NUMBER.fullmatch, real))
-    if blanks := counts.keys() - real if among_numbers else counts.keys() & _BLANKS:
-        first = next(row for row, name in enumerate(column) if name in blanks)
-        reading.suspect(
-            f"{sum(counts[name] for name in blanks)} rows have no {role}, but {column[first]!r} or the like; "
-            f"the first is {where(first)}. Fill them in, or remove them."
-        )
+    real_names = counts.keys() - _BLANKS - _BLANKS_AMONG_NUMBERS
+    are_numbers = len(real_names) > 1 and all(_PLAIN_NUMBER.fullmatch(name) for name in real_names)
+    blanks = counts.keys() - real_names if are_numbers else counts.keys() & _BLANKS
+    if not blanks:
+        return
+    blank_rows = sum(counts[name] for name in blanks)
+    first = next(row for row, name in enumerate(column) if name in blanks)
+    reading.suspect(
+        f"{blank_rows} rows have no {role}, but {column[first]!r} or the like; "
+        f"the first is {where(first)}. Fill them in, or remove them."
+    )

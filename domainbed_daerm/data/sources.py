@@ -9,15 +9,16 @@ from ..core.errors import DaermError
 from ..core.progress import note
 from ..core.ranks import ALONE, Ranks
 from ..settings.declared import Settings
-from ..settings.reading import FirstReading, Reading
+from ..settings.reading import Reading
 from ..storage import catalog
 from .builders import digits
 from .checks.summary import summary
 from .checks.task import act_on, findings
 from .domains import Dataset
-from .images import unreadable
+from .images import even_sample, unreadable
 from .readers.arrays import read_arrays
 from .readers.folders import read_domain_tree
+from .readers.listing import Listing
 from .readers.patterns import read_tables
 from .splits import HOLDOUT, without_small_domains
 
@@ -29,85 +30,154 @@ _PLAIN = Reading()
 
 @dataclasses.dataclass(frozen=True)
 class Checking:
-    """How `open_dataset` decodes the images ahead. Unless `whole`, past the limit it takes a sample."""
+    """How data is checked when it is opened.
+
+    Parameters
+    ----------
+    skip_unreadable
+        Leave out the images that cannot be decoded, and do not stop.
+    whole
+        Decode every image. Otherwise, past FULL_CHECK_LIMIT, only a sample is decoded.
+    ranks
+        The processes that open the data. The first of them does the checking.
+    show
+        Gives the text that is printed about the data. None prints nothing.
+    is_stored_next
+        The images go into a store next, which decodes them all anyway.
+    """
 
     skip_unreadable: bool = False
     whole: bool = True
     ranks: Ranks = ALONE
     show: Callable[[Dataset], str] | None = summary
-    is_stored_next: bool = False  # which decodes them all anyway
+    is_stored_next: bool = False
 
 
 def is_named(data: str) -> bool:
+    """Whether DATA is the name of the built-in dataset or of an added one."""
     return data == digits.NAME or data in catalog.entries()
 
 
 def open_checked(
     data: str, settings: Settings, reading: Reading, checking: Checking, holdout: float = HOLDOUT
 ) -> Dataset:
-    """Open it, say what was read, and stop if it is likely another task than was meant."""
+    """As `open_dataset`, and then say what was read, and stop if it is likely another task than was meant."""
     dataset = open_dataset(data, settings, reading, checking, holdout)
-    if checking.ranks.rank == 0 and checking.show:
+    is_first_process = checking.ranks.rank == 0
+    if is_first_process and checking.show:
         print(checking.show(dataset), flush=True)
     found = checking.ranks.on_first(lambda: list(findings(dataset)))
-    act_on([finding for finding in found if finding[0] or checking.ranks.rank == 0], dataset.reading)
+    if not is_first_process:  # Every process must stop, but one is enough to warn.
+        found = [finding for finding in found if finding.stops]
+    act_on(found, dataset.reading)
     return dataset
 
 
 def open_dataset(
     data: str, settings: Settings, reading: Reading = _PLAIN, checking: Checking | None = None, holdout: float = HOLDOUT
 ) -> Dataset:
-    """A name wins over a path of the same spelling; write ./name for the path."""
+    """Read DATA in any of its forms.
+
+    Parameters
+    ----------
+    data
+        A path, a pattern or a name. A name wins over a path of the same spelling, for which one writes ./name.
+    settings
+        These decide the size and the normalisation of images.
+    reading
+        How to read a path or pattern. A name is read as it was added.
+    checking
+        How to decode the images ahead. With None, they are not.
+    holdout
+        The share of a domain in its `out` split, which decides whether it is too small.
+    """
     if not is_named(data):
         return _open_path(Path(data).expanduser(), settings, reading, checking, set(), holdout)
     if reading.layout or reading.columns or reading.encoding:
         raise DaermError(f"{data} is read as it was added. To read it another way, give its path, or add it again.")
     if data == digits.NAME:
         return digits.rotated_digits(settings)
-    entry = catalog.entries()[data]
-    stored = FirstReading() if entry.reading is None else Reading(**entry.reading)
-    dataset = _open_path(Path(entry.source), settings, stored, checking, set(entry.skipped), HOLDOUT)
-    for what, then, now in (("domains", entry.domains, dataset.names), ("classes", entry.classes, dataset.classes)):
-        if then and then != now:
-            raise DaermError(
-                f"The {what} of {data} were {then} when it was added, and are now {now}. "
-                "Add it again under a new name, so that results on the two are not mixed."
-            )
-    dataset = without_small_domains(dataset, holdout) if reading.skip_small_domains else dataset
-    return dataclasses.replace(dataset, reading=reading) if reading.allow_suspect else dataset
+
+    dataset = _open_added(catalog.entries()[data], settings, checking)
+    if reading.skip_small_domains:
+        dataset = without_small_domains(dataset, holdout)
+    if reading.allow_suspect:
+        dataset = dataclasses.replace(dataset, reading=reading)
+    return dataset
+
+
+def _open_added(entry: catalog.Entry, settings: Settings, checking: Checking | None) -> Dataset:
+    dataset = _open_path(Path(entry.source), settings, Reading(**entry.reading), checking, set(entry.skipped), HOLDOUT)
+    _refuse_changed(entry.name, "domains", entry.domains, dataset.names)
+    _refuse_changed(entry.name, "classes", entry.classes, dataset.classes)
+    return dataset
+
+
+def _refuse_changed(name: str, what: str, then: list[str], now: list[str]) -> None:
+    if then and then != now:
+        raise DaermError(
+            f"The {what} of {name} were {then} when it was added, and are now {now}. "
+            "Add it again under a new name, so that results on the two are not mixed."
+        )
 
 
 def _open_path(
     path: Path, settings: Settings, reading: Reading, checking: Checking | None, skipped: set[str], holdout: float
 ) -> Dataset:
-    files = [path] if path.exists() else sorted(Path(found) for found in glob.glob(str(path)) if Path(found).is_file())
+    files = _files_at(path)
+    _refuse_options_of_other_forms(path, reading)
+    if path.suffix.lower() == ".npz" and len(files) == 1:
+        dataset = read_arrays(files[0], settings, reading)
+    elif path.is_dir():
+        listing, reading = read_domain_tree(path.absolute(), reading)
+        dataset = dataset_of_readable(listing.without(skipped), settings, checking)
+    else:
+        listing = read_tables(files, reading)
+        dataset = dataset_of_readable(listing.without(skipped), settings, checking)
+
+    dataset = dataclasses.replace(dataset, reading=reading)
+    if reading.skip_small_domains:
+        return without_small_domains(dataset, holdout)
+    return dataset
+
+
+def _files_at(path: Path) -> list[Path]:
+    """The path itself if it exists, and otherwise the files that it matches as a pattern."""
+    if path.exists():
+        return [path]
+    matches = [Path(match) for match in glob.glob(str(path))]
+    files = sorted(match for match in matches if match.is_file())
     if not files:
         names = ", ".join([digits.NAME, *catalog.entries()])
         raise DaermError(f"There is no file or folder {path}, and no dataset of that name. Known names: {names}.")
-    if (reading.columns or reading.encoding) if path.is_dir() else reading.layout:
+    return files
+
+
+def _refuse_options_of_other_forms(path: Path, reading: Reading) -> None:
+    options_for_files = reading.columns or reading.encoding
+    misplaced = options_for_files if path.is_dir() else reading.layout
+    if misplaced:
         raise DaermError(
             f"--layout is for a folder, and --columns and --encoding are for a file. Check them and {path}."
         )
-    if path.suffix.lower() == ".npz" and len(files) == 1:
-        dataset = read_arrays(files[0], settings, reading)
-    else:
-        if path.is_dir():
-            listing, reading = read_domain_tree(path.absolute(), reading)
-        else:
-            listing = read_tables(files, reading)
-        listing = listing.without(skipped)
-        sampled = checking is not None and not checking.whole and len(listing.paths) > FULL_CHECK_LIMIT
-        bad = _unreadable(listing.paths, checking, sampled) if checking and not checking.is_stored_next else []
-        dataset = dataclasses.replace(listing.without(set(bad)).dataset(settings, by_name=sampled), skipped=bad)
-    dataset = dataclasses.replace(dataset, reading=reading)
-    return without_small_domains(dataset, holdout) if reading.skip_small_domains else dataset
 
 
-def _unreadable(paths: Sequence[str], checking: Checking, sampled: bool) -> list[str]:
-    if sampled:
+def dataset_of_readable(listing: Listing, settings: Settings, checking: Checking | None) -> Dataset:
+    """The listing as a dataset, once its images have been decoded as `checking` says."""
+    if checking is None:
+        return listing.dataset(settings)
+    is_sampled = not checking.whole and len(listing.paths) > FULL_CHECK_LIMIT
+    skipped = [] if checking.is_stored_next else _unreadable(listing.paths, checking, is_sampled)
+    dataset = listing.without(set(skipped)).dataset(settings, by_name=is_sampled)
+    return dataclasses.replace(dataset, skipped=skipped)
+
+
+def _unreadable(paths: Sequence[str], checking: Checking, is_sampled: bool) -> list[str]:
+    if is_sampled:
         note(
             f"Checking {_SAMPLE} of {len(paths)} images; an unreadable one among the rest will stop the run "
             "when it is met. Pass --check_all_images to check them all first."
         )
-    chosen = list(dict.fromkeys(paths[:: len(paths) // _SAMPLE][:_SAMPLE] if sampled else paths))
-    return checking.ranks.on_first(lambda: unreadable(chosen, checking.skip_unreadable))
+        paths = even_sample(paths, _SAMPLE)[:_SAMPLE]
+    distinct = list(dict.fromkeys(paths))
+    return checking.ranks.on_first(lambda: unreadable(distinct, checking.skip_unreadable))

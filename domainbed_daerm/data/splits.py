@@ -1,6 +1,7 @@
 """Which domains train, validate and test, and each one's `in` and `out` split."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,13 +14,22 @@ from .domains import Dataset, Domain
 from .names import TEST, TRAIN, VAL, tidy
 
 HOLDOUT = 0.2
+_FIX_FOR_SMALL = "Add inputs, change --holdout_fraction, or pass --skip_small_domains."
 
 
 @dataclass(frozen=True)
 class Splits:
-    """`ins` and `outs` go by environment index. A training domain's position is its place in `train`.
+    """A dataset, divided for one run.
 
-    `tests` are the training domains' test rows, if the data has any. They are scored, and never select a model.
+    Parameters
+    ----------
+    ins, outs
+        Each domain's two splits, by environment index. A training domain is trained on its `in` split and validated
+        on its `out` split. A held-out domain is scored on its `in` split, with the `out` split as its support.
+    tests
+        The training domains' test rows, if the data has any. They are scored, and never select a model.
+    train, validation, test
+        The environment indices of each role. A training domain's position is its place in `train`.
     """
 
     ins: list[Domain]
@@ -31,101 +41,173 @@ class Splits:
 
     @classmethod
     def of(cls, dataset: Dataset, validation: list[int], test: list[int], fraction: float, trial_seed: int) -> "Splits":
-        if both := set(validation) & set(test):
-            raise DaermError(f"Domain {dataset.names[min(both)]!r} is both a validation and a test domain. Choose one.")
-        roles = [TEST if env in test else VAL if env in validation else TRAIN for env in range(len(dataset.domains))]
-        if TRAIN not in roles:
-            raise DaermError("No domain is left to train on. Hold out fewer.")
-        pairs, tests = list(zip(dataset.domains, roles)), {}
-        if unfit := [d.name for d, role in pairs if d.splits is not None and d.splits.min() > role]:
-            raise DaermError(
-                f"The domains {few(unfit, 50)} have no rows for their role: only train rows are trained on, and test "
-                "rows never select a model. Hold them out with --test_envs, or those of val rows with --val_envs."
-            )
-        rows = [_rows(domain, role, fraction, trial_seed, env) for env, (domain, role) in enumerate(pairs)]
-        if small := [domain for domain, both in zip(dataset.domains, rows) if min(map(len, both)) == 0]:
-            raise DaermError(f"{too_small(small)} Add inputs, change --holdout_fraction, or pass --skip_small_domains.")
-        for env, (domain, role) in enumerate(pairs):
-            if role == TRAIN and domain.splits is not None and TEST in domain.splits:
+        """Hold out the domains `validation` and `test`, and train on the others.
+
+        Where the data fixes no splits, `trial_seed` draws `fraction` of each domain for its `out` split.
+        """
+        roles = _roles(dataset, validation, test)
+        _refuse_unfit_roles(dataset, roles)
+
+        ins = []
+        outs = []
+        small = []
+        for env, domain in enumerate(dataset.domains):
+            in_rows, out_rows = _in_and_out_rows(domain, roles[env], fraction, trial_seed, env)
+            ins.append(domain.take(in_rows))
+            outs.append(domain.take(out_rows))
+            if len(in_rows) == 0 or len(out_rows) == 0:
+                small.append(domain)
+        if small:
+            raise DaermError(f"{too_small(small)} {_FIX_FOR_SMALL}")
+
+        train = [env for env, role in enumerate(roles) if role == TRAIN]
+        tests = {}
+        for env in train:
+            domain = dataset.domains[env]
+            if domain.splits is not None and TEST in domain.splits:
                 tests[env] = domain.take(np.flatnonzero(domain.splits == TEST))
-        ins, outs = ([domain.take(both[side]) for domain, both in zip(dataset.domains, rows)] for side in (0, 1))
-        return cls(ins, outs, tests, [env for env, role in enumerate(roles) if role == TRAIN], validation, test)
+        return cls(ins, outs, tests, train, validation, test)
+
+
+def _roles(dataset: Dataset, validation: list[int], test: list[int]) -> list[int]:
+    """TRAIN, VAL or TEST for each domain."""
+    in_both = set(validation) & set(test)
+    if in_both:
+        name = dataset.names[min(in_both)]
+        raise DaermError(f"Domain {name!r} is both a validation and a test domain. Choose one.")
+    held_out_roles = dict.fromkeys(validation, VAL) | dict.fromkeys(test, TEST)
+    roles = [held_out_roles.get(env, TRAIN) for env in range(len(dataset.domains))]
+    if TRAIN not in roles:
+        raise DaermError("No domain is left to train on. Hold out fewer.")
+    return roles
+
+
+def _refuse_unfit_roles(dataset: Dataset, roles: list[int]) -> None:
+    unfit = [domain.name for domain, role in zip(dataset.domains, roles) if _earliest_role(domain) > role]
+    if unfit:
+        raise DaermError(
+            f"The domains {few(unfit, 50)} have no rows for their role: only train rows are trained on, and test "
+            "rows never select a model. Hold them out with --test_envs, or those of val rows with --val_envs."
+        )
+
+
+def _earliest_role(domain: Domain) -> int:
+    """The first of TRAIN, VAL and TEST that the domain has rows for."""
+    return TRAIN if domain.splits is None else int(domain.splits.min())
 
 
 def held_out(domain: Domain, fraction: float, env: int) -> tuple[Domain, Domain]:
-    """The part that is scored and the support, as for a test domain of trial 0."""
-    scored, support = map(domain.take, _rows(domain, TEST, fraction, 0, env))
-    if not len(scored) or not len(support):
-        raise DaermError(f"{too_small([domain])} Add inputs, change --holdout_fraction, or pass --skip_small_domains.")
-    return scored, support
+    """The part of a domain that is scored, and its support, as for the test domain `env` in trial 0."""
+    scored_rows, support_rows = _in_and_out_rows(domain, TEST, fraction, trial_seed=0, env=env)
+    if len(scored_rows) == 0 or len(support_rows) == 0:
+        raise DaermError(f"{too_small([domain])} {_FIX_FOR_SMALL}")
+    return domain.take(scored_rows), domain.take(support_rows)
 
 
 def holdout(size: int, fraction: float, trial_seed: int, env: int) -> tuple[np.ndarray, np.ndarray]:
-    """Row numbers of a domain's `in` and `out` splits. A test holds them equal to DomainBed's."""
-    order, cut = np.random.RandomState(seed_of(trial_seed, env)).permutation(size), int(size * fraction)
-    return order[cut:], order[:cut]
+    """Row numbers of the `in` and `out` splits of a domain of `size` rows. A test holds them equal to DomainBed's."""
+    return _cut(_shuffled_rows(size, trial_seed, env), fraction)
 
 
-def _rows(domain: Domain, role: int, fraction: float, trial_seed: int, env: int) -> tuple[np.ndarray, np.ndarray]:
-    """A held-out domain is scored on its last split that its role allows, with a prototype from the other rows."""
-    order = holdout(len(domain), 0, trial_seed, env)[0]
-    if domain.splits is not None:
-        order = order[domain.splits[order] <= max(role, VAL)]
-        last = domain.splits[order] == domain.splits[order].max(initial=0)
-        if not last.all():
-            return (order[~last], order[last]) if role == TRAIN else (order[last], order[~last])
-    cut = int(len(order) * fraction)
-    return order[cut:], order[:cut]
+def _shuffled_rows(size: int, trial_seed: int, env: int) -> np.ndarray:
+    return np.random.RandomState(seed_of(trial_seed, env)).permutation(size)
+
+
+def _cut(rows: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:
+    out_size = int(len(rows) * fraction)
+    return rows[out_size:], rows[:out_size]
+
+
+def _in_and_out_rows(
+    domain: Domain, role: int, fraction: float, trial_seed: int, env: int
+) -> tuple[np.ndarray, np.ndarray]:
+    rows = _shuffled_rows(len(domain), trial_seed, env)
+    if domain.splits is None:
+        return _cut(rows, fraction)
+
+    if role != TEST:  # Test rows neither train nor select a model.
+        rows = rows[domain.splits[rows] != TEST]
+    splits = domain.splits[rows]
+    is_in_last_split = splits == splits.max(initial=TRAIN)
+    if is_in_last_split.all():
+        return _cut(rows, fraction)
+
+    last = rows[is_in_last_split]
+    earlier = rows[~is_in_last_split]
+    if role == TRAIN:
+        return earlier, last
+    # A held-out domain is scored on the last split that its role allows, and the earlier ones are its support.
+    return last, earlier
 
 
 def too_small(domains: list[Domain]) -> str:
+    """The sentence that names domains that cannot be split."""
     named = ", ".join(f"{domain.name!r} ({len(domain)})" for domain in domains)
     return f"{len(domains)} domains have so few inputs that it leaves one of their splits empty: {named}."
 
 
 def small_domains(dataset: Dataset, fraction: float) -> list[Domain]:
-    def is_small(domain: Domain) -> bool:
-        role = TRAIN if domain.splits is None else int(domain.splits.min())
-        return min(map(len, _rows(domain, role, fraction, 0, 0))) == 0
-
-    return list(filter(is_small, dataset.domains))
+    """The domains whose `in` or `out` split would be empty."""
+    small = []
+    for domain in dataset.domains:
+        in_rows, out_rows = _in_and_out_rows(domain, _earliest_role(domain), fraction, trial_seed=0, env=0)
+        if len(in_rows) == 0 or len(out_rows) == 0:
+            small.append(domain)
+    return small
 
 
 def without_small_domains(dataset: Dataset, fraction: float) -> Dataset:
+    """The dataset without its `small_domains`, which are named in a note."""
     small = small_domains(dataset, fraction)
     if len(small) == len(dataset.domains):
         raise DaermError(f"{too_small(small)} That is all of them. Check which column or level names the domains.")
     if small:
         note(f"{too_small(small)} They are left out.")
-    names = {domain.name for domain in small}
-    return dataclasses.replace(dataset, domains=[domain for domain in dataset.domains if domain.name not in names])
+    small_names = {domain.name for domain in small}
+    kept = [domain for domain in dataset.domains if domain.name not in small_names]
+    return dataclasses.replace(dataset, domains=kept)
 
 
 def find_domains(wanted: Sequence[str | int], names: list[str]) -> list[int]:
-    """Environment indices for names, indices, and ranges of indices like 40-46."""
-    return sorted({env for item in wanted for env in _find(item, names)})
+    """The sorted environment indices that `wanted` stands for.
+
+    Each item is one of `names`, an index, or a range of indices like 40-46. It may begin with `name:` or `index:`.
+    """
+    envs: set[int] = set()
+    for item in wanted:
+        envs.update(_find(tidy(str(item)), names))
+    return sorted(envs)
 
 
-def _find(item: str | int, names: list[str]) -> Sequence[int]:
-    text = tidy(str(item))
-    kind, _, rest = text.partition(":")
-    if text in names or kind not in ("name", "index"):
-        kind, rest = "", text
-    first, _, last = rest.partition("-")
-    numeric = kind != "name" and all(part.isascii() and part.isdigit() for part in (first, last or first))
-    by_index = range(int(first), int(last or first) + 1) if numeric else range(0)
-    valid = bool(by_index) and by_index[-1] < len(names)
-    if kind != "index" and rest in names:
-        if not kind and valid and list(by_index) != [names.index(rest)]:
-            raise DaermError(f"{rest} is one domain's name and another's index. Write name:{rest} or index:{rest}.")
-        return [names.index(rest)]
-    if not valid:
-        raise DaermError(f"There is no domain {text!r}. {choices_hint(rest, names)} Indices end at {len(names) - 1}.")
-    return by_index
+def _find(text: str, names: list[str]) -> list[int]:
+    prefix, _, wanted = text.partition(":")
+    if text in names or prefix not in ("name", "index"):
+        prefix = ""
+        wanted = text
+
+    by_name = [names.index(wanted)] if prefix != "index" and wanted in names else []
+    by_index = _indices_in(wanted, len(names)) if prefix != "name" else []
+    if by_name and by_index and by_name != by_index:
+        raise DaermError(f"{wanted} is one domain's name and another's index. Write name:{wanted} or index:{wanted}.")
+    if not by_name and not by_index:
+        hint = choices_hint(wanted, names)
+        raise DaermError(f"There is no domain {text!r}. {hint} Indices end at {len(names) - 1}.")
+    return by_name or by_index
+
+
+def _indices_in(text: str, count: int) -> list[int]:
+    """The indices that `3` or `40-46` stands for, or none if that is no range of the `count` domains."""
+    match = re.fullmatch(r"([0-9]+)(?:-([0-9]*))?", text)
+    if match is None:
+        return []
+    first = int(match[1])
+    last = int(match[2] or first)
+    return list(range(first, last + 1)) if last < count else []
 
 
 def balanced_chances(labels: np.ndarray) -> np.ndarray:
-    """Chances of drawing each row that make every class equally likely. A label set counts as its first."""
-    first = labels.reshape(len(labels), -1)[:, 0]
-    weights = 1 / np.bincount(first)[first]
+    """Chances of drawing each row that make every class equally likely. A label set counts as its first label."""
+    first_labels = labels.reshape(len(labels), -1)[:, 0]
+    class_sizes = np.bincount(first_labels)
+    weights = 1 / class_sizes[first_labels]
     return weights / weights.sum()

@@ -9,8 +9,10 @@ from typing import Any
 from ..core.errors import DaermError, warn
 from .atomic import write_text
 from .home import home
+from .upgrades.datasets import upgraded_entry
 
 VERSION = 2
+# The names that DomainBed's `datasets` module holds, beside which an added dataset must find its place.
 _RESERVED = re.compile(
     r"RotatedDigits|Debug\d*|(Colored|Rotated)?MNIST|VLCS|PACS|OfficeHome|TerraIncognita|DomainNet|SVIRO"
     r"|WILDS(Camelyon|FMoW|Dataset|Environment)|Spawrious(Benchmark|[OM]2[OM]_\w+)|DATASETS|Dataset|Image|Subset"
@@ -19,9 +21,22 @@ _RESERVED = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """Where a dataset lies, and what DomainBed must know before it opens it. `skipped` are unreadable files.
+    """Where a dataset lies, and what DomainBed must know before it opens it.
 
-    `reading` holds the options of a Reading. Version 1 had neither that nor `classes`.
+    Parameters
+    ----------
+    name, source
+        The name that it was given, and the absolute path or pattern of its data.
+    domains, classes
+        Their names when it was added. `classes` is empty if they were not recorded.
+    small
+        Whether its inputs get a network that is trained from scratch.
+    steps, checkpoint_freq
+        The defaults of a run.
+    skipped
+        The unreadable files that it leaves out.
+    reading
+        The options of its `Reading`.
     """
 
     name: str
@@ -32,14 +47,11 @@ class Entry:
     checkpoint_freq: int
     skipped: list[str]
     classes: list[str] = dataclasses.field(default_factory=list)
-    reading: dict[str, Any] | None = None
-
-
-def _file(name: str) -> Path:
-    return home() / "datasets" / f"{name}.json"
+    reading: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 def check_name(name: str) -> None:
+    """Refuse a name that cannot be that of a class in DomainBed's `datasets` module."""
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
         raise DaermError(f"{name!r} cannot name a dataset. Start with a letter, and use only letters, digits and _.")
     if _RESERVED.fullmatch(name):
@@ -47,11 +59,14 @@ def check_name(name: str) -> None:
 
 
 def add(entry: Entry) -> None:
+    """Store `entry`, in place of any of the same name."""
     check_name(entry.name)
-    write_text(_file(entry.name), json.dumps({"version": VERSION, **dataclasses.asdict(entry)}, indent=1))
+    stored = {"version": VERSION, **dataclasses.asdict(entry)}
+    write_text(_file(entry.name), json.dumps(stored, indent=1))
 
 
 def remove(name: str) -> None:
+    """Forget the name. The data stays where it is."""
     check_name(name)
     try:
         _file(name).unlink()
@@ -60,14 +75,29 @@ def remove(name: str) -> None:
 
 
 def entries() -> dict[str, Entry]:
+    """The added datasets, by name."""
     found = {}
-    for path in sorted(_file("any").parent.glob("*.json")):
+    for path in sorted(_folder().glob("*.json")):
         try:
-            stored = json.loads(path.read_bytes())
-            if stored.pop("version") > VERSION:
-                raise ValueError("it comes from a later release")
-            found[path.stem] = Entry(**{**stored, "name": path.stem})
+            found[path.stem] = _read_entry(path)
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             # One bad entry must not stop every DomainBed job on this machine.
             warn(f"Ignoring {path} ({error}). Add it again, or upgrade domainbed-daerm.")
     return found
+
+
+def _read_entry(path: Path) -> Entry:
+    stored = json.loads(path.read_bytes())
+    if stored["version"] > VERSION:
+        raise ValueError("it comes from a later release")
+    fields = upgraded_entry(stored)
+    fields["name"] = path.stem
+    return Entry(**fields)
+
+
+def _folder() -> Path:
+    return home() / "datasets"
+
+
+def _file(name: str) -> Path:
+    return _folder() / f"{name}.json"

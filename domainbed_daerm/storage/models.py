@@ -13,6 +13,7 @@ from ..settings.declared import data_settings
 from ..settings.earlier import completed
 from .status import Status
 from .tensors import prefixed, read_tensors, under, write_tensors
+from .upgrades.datasets import upgraded_preprocessing
 
 MODEL_NAME = "model.safetensors"
 
@@ -55,6 +56,8 @@ def read_model(path: Path) -> StoredModel:
         tensors, metadata = read_tensors(path, "model")
         metadata |= {"input_shape": tuple(metadata["input_shape"]), "tensors": tensors}
         metadata["settings"] = completed(metadata["settings"])
+        if metadata["preprocessing"]:
+            metadata["preprocessing"] = upgraded_preprocessing(metadata["preprocessing"])
         return StoredModel(**{f.name: metadata[f.name] for f in fields(StoredModel) if f.name in metadata})
     try:
         return _from_domainbed(read_torch_file(path), path)
@@ -84,6 +87,8 @@ def _from_domainbed(saved: dict[str, Any], path: Path) -> StoredModel:
         tensors = {f"network.{key}": v for key, v in state.items() if key.startswith(("featurizer.", "classifier."))}
     classes, domains = [str(n) for n in range(saved["model_num_classes"])], [""] * saved["model_num_domains"]
     preprocessing = status.preprocessing or _usual_preprocessing(shape, saved["args"]["dataset"], hparams)
+    if preprocessing:
+        preprocessing = upgraded_preprocessing(preprocessing)
     name = str(saved["args"]["algorithm"])
     return StoredModel(
         name, shape, status.classes or classes, domains, preprocessing, hparams, tensors, status.input_size

@@ -6,16 +6,34 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...core.errors import DaermError
-from ..names import ordered
+from ..names import TRAIN
+from .longtail import rows_by_class
 
 
 @dataclass(frozen=True)
 class PaperLongTail:
-    """A domain picks `head_classes`. In each split it draws `images[split]` of each, and `tail_fraction` as many of
-    every other class, from that split's pool. Domains draw independently, so they share images; pools never do.
+    """The paper's long-tailed domains.
+
+    Each class's images are divided once into a pool for each of the splits train, val and test. The domains draw from
+    the pools independently, so two domains may share an image, but two splits never do.
+
+    Parameters
+    ----------
+    domains
+        The number of training domains, N. The validation domains follow them, and then the test domains.
+    head_classes
+        The number of frequent classes that each domain picks, K.
+    images
+        How many images a domain draws of each head class, in each split. The first is the paper's A.
+    tail_fraction
+        It draws this share as many of every other class, f.
+    held_out
+        The numbers of validation and test domains.
+    seed
+        Seeds the pools and the draws.
     """
 
-    domains: int = 50  # to train on. The `held_out` validation domains follow them, and then the test domains.
+    domains: int = 50
     head_classes: int = 100
     images: tuple[int, int, int] = (350, 50, 300)
     tail_fraction: float = 0.1
@@ -23,35 +41,46 @@ class PaperLongTail:
     seed: int = 0
 
     def draw(self, labels: Sequence[str]) -> Iterator[tuple[int, int, np.ndarray]]:
-        """(domain, split, row numbers in `labels`)."""
-        classes, rng = ordered(labels), np.random.RandomState(self.seed)  # the generator whose stream never changes
-        if self.head_classes > len(classes) or not 0 <= self.tail_fraction <= 1:
-            raise DaermError(f"--head_classes must be at most the {len(classes)} classes, and --tail_fraction 0 to 1.")
-        pools, seen = self._pools(labels, classes, rng), np.zeros(len(classes), dtype=bool)
+        """(domain, split, row numbers in `labels`), for each split of each domain."""
+        members = rows_by_class(labels)
+        classes = len(members)
+        if self.head_classes > classes or not 0 <= self.tail_fraction <= 1:
+            raise DaermError(f"--head_classes must be at most the {classes} classes, and --tail_fraction 0 to 1.")
+        pools = self._pools(members)
+
+        is_trained_class = np.zeros(classes, dtype=bool)
         for domain in range(self.domains + sum(self.held_out)):
-            allowed = np.arange(len(classes)) if domain < self.domains else np.flatnonzero(seen)
-            # Seeded by its place among its kind, so that another N leaves the other domains as they are.
-            place = (0, domain) if domain < self.domains else (1, domain - self.domains)
-            own = np.random.RandomState([self.seed, *place])
-            head = own.choice(allowed, self.head_classes, replace=False)
-            for split, many in enumerate(self.images):
-                counts = np.zeros(len(classes), dtype=int)
-                counts[allowed], counts[head] = int(many * self.tail_fraction + 0.5), many
-                if domain < self.domains and split == 0:
-                    seen |= counts > 0
-                drawn = [own.choice(pool[split], count, replace=False) for pool, count in zip(pools, counts)]
+            is_training_domain = domain < self.domains
+            # A held-out domain has only classes that some training domain has.
+            allowed = np.arange(classes) if is_training_domain else np.flatnonzero(is_trained_class)
+            rng = self._generator_for(domain)
+            head = rng.choice(allowed, self.head_classes, replace=False)
+            for split, head_images in enumerate(self.images):
+                counts = np.zeros(classes, dtype=int)
+                counts[allowed] = int(head_images * self.tail_fraction + 0.5)
+                counts[head] = head_images
+                if is_training_domain and split == TRAIN:
+                    is_trained_class |= counts > 0
+                drawn = [rng.choice(pool[split], count, replace=False) for pool, count in zip(pools, counts)]
                 yield domain, split, np.concatenate(drawn)
 
-    def _pools(self, labels: Sequence[str], classes: list[str], rng: np.random.RandomState) -> list[list[np.ndarray]]:
-        """Each class's rows, divided once in the proportions of `images`."""
-        number = {name: i for i, name in enumerate(classes)}
-        numbered = np.array([number[label] for label in labels])
-        members = np.split(np.argsort(numbered, kind="stable"), np.cumsum(np.bincount(numbered))[:-1])
-        needed = np.cumsum(self.images)
-        for name, rows in zip(classes, members):
-            if len(rows) < needed[-1]:
+    def _generator_for(self, domain: int) -> np.random.RandomState:
+        """Seeded by the domain's place among its kind, so that another N leaves the other domains as they are."""
+        if domain < self.domains:
+            return np.random.RandomState([self.seed, 0, domain])
+        return np.random.RandomState([self.seed, 1, domain - self.domains])
+
+    def _pools(self, members: dict[str, np.ndarray]) -> list[list[np.ndarray]]:
+        """Each class's rows, divided into three in the proportions of `images`."""
+        rng = np.random.RandomState(self.seed)  # NumPy never changes the stream of this generator.
+        needed = sum(self.images)
+        pools = []
+        for name, rows in members.items():
+            if len(rows) < needed:
                 raise DaermError(
-                    f"Class {name!r} has {len(rows)} images, and its three pools need {needed[-1]}. "
+                    f"Class {name!r} has {len(rows)} images, and its three pools need {needed}. "
                     "Lower --head_images, --val_images or --test_images, or leave such classes out."
                 )
-        return [np.split(rng.permutation(rows), needed[:2] * len(rows) // needed[-1]) for rows in members]
+            boundaries = np.cumsum(self.images[:2]) * len(rows) // needed
+            pools.append(np.split(rng.permutation(rows), boundaries))
+        return pools

@@ -1,42 +1,52 @@
 """What was read, in a few lines or in full."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from ..domains import Dataset
+from ..domains import Dataset, Domain
 from ..names import SPLITS
 
-_SHOWN = 12
+_MOST_SHOWN = 12
 
 
 def summary(dataset: Dataset, full: bool = False) -> str:
-    def cut(items: list[str]) -> str:
-        return ", ".join(
-            items if full or len(items) <= _SHOWN else [*items[:_SHOWN], f"and {len(items) - _SHOWN} more"]
-        )
-
+    """The domains, classes and splits. With `full`, no list is cut short, and each domain's classes are counted."""
     layout = f", laid out as {dataset.reading.layout}" if dataset.reading.layout else ""
     domains = [f"{env}={domain.name} ({len(domain)})" for env, domain in enumerate(dataset.domains)]
-    splits = _splits([domain.splits for domain in dataset.domains]) if dataset.is_split else "drawn at random"
     lines = [
-        f"Read {sum(map(len, dataset.domains))} inputs of shape {dataset.input_shape}{layout}.",
-        f"  {len(domains)} domains: {cut(domains)}",
-        f"  {len(dataset.classes)} classes: {cut(dataset.classes)}",
-        f"  splits: {splits}",
+        f"Read {dataset.size} inputs of shape {dataset.input_shape}{layout}.",
+        f"  {len(domains)} domains: {_joined(domains, full)}",
+        f"  {len(dataset.classes)} classes: {_joined(dataset.classes, full)}",
+        f"  splits: {_split_sizes(dataset.domains) or 'drawn at random'}",
     ]
-    return "\n".join([*lines, *(_by_domain(dataset) if full else [])])
+    if full:
+        for domain in dataset.domains:
+            lines += _lines_about(domain, dataset.classes)
+    return "\n".join(lines)
 
 
-def _splits(columns: list) -> str:
-    counts = np.bincount(np.concatenate(columns), minlength=len(SPLITS))
+def _joined(items: list[str], full: bool) -> str:
+    if not full and len(items) > _MOST_SHOWN:
+        items = [*items[:_MOST_SHOWN], f"and {len(items) - _MOST_SHOWN} more"]
+    return ", ".join(items)
+
+
+def _split_sizes(domains: list[Domain]) -> str:
+    """Such as `train 80, test 20`, or nothing if the data fixes no splits."""
+    counts = np.zeros(len(SPLITS), dtype=int)
+    for domain in domains:
+        if domain.splits is not None:
+            counts += np.bincount(domain.splits, minlength=len(SPLITS))
     return ", ".join(f"{name} {count}" for name, count in zip(SPLITS, counts) if count)
 
 
-def _by_domain(dataset: Dataset) -> Iterator[str]:
-    for domain in dataset.domains:
-        counts = np.bincount(domain.labels[domain.labels >= 0], minlength=len(dataset.classes))
-        yield f"\n{domain.name}: {len(domain)} inputs" + (f" ({_splits([domain.splits])})" if dataset.is_split else "")
-        yield "  " + ", ".join(f"{name}: {count}" for name, count in zip(dataset.classes, counts) if count)
-        if not counts.all():
-            yield "  lacks " + ", ".join(name for name, count in zip(dataset.classes, counts) if not count)
+def _lines_about(domain: Domain, classes: list[str]) -> list[str]:
+    heading = f"{domain.name}: {len(domain)} inputs"
+    if domain.splits is not None:
+        heading += f" ({_split_sizes([domain])})"
+    counts = domain.class_counts(len(classes))
+    present = [f"{name}: {count}" for name, count in zip(classes, counts) if count]
+    absent = [name for name, count in zip(classes, counts) if not count]
+    lines = ["", heading, "  " + ", ".join(present)]
+    if absent:
+        lines.append("  lacks " + ", ".join(absent))
+    return lines

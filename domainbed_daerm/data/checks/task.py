@@ -1,127 +1,203 @@
 """Checks of the task itself. Data can be well formed, and still give a number for something else than was meant."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from ...core.errors import DaermError, few, warn
 from ...settings.reading import Reading
 from ..domains import Dataset, Domain
-from ..files import ImageFiles
-from ..images import dim_range
 from ..names import likeness, split_in
 from ..splits import Splits
 from .overlap import MANY, shared_inputs
+from .pictures import dim_range
 
-Finding = tuple[bool, str]  # whether it stops the work, and what to say
-_MOST_PAIRS = 5
+_MOST_OVERLAPS = 5
+_MOST_SPELLINGS = 10
 
 
-def findings(dataset: Dataset) -> Iterator[Finding]:
-    """What is suspect, whichever domains are held out."""
-    present = [_classes_in(domain) for domain in dataset.domains]
-    if len(dataset.classes) < 2:
-        yield True, f"There is only the class {dataset.classes[0]!r}. Check the labels, or name the --layout."
-    yield from _spelt_differently(dataset, present)
-    for group in _lookalikes(dataset.names):
-        yield (
-            False,
-            f"The domains {few([dataset.names[env] for env in group])} count as different. Rename if they are one.",
-        )
-    parts = [split_in(name) for name in dataset.names]
-    if all(split is not None for split, _ in parts) and len({rest for _, rest in parts}) < len(parts):
-        yield False, f"The domains {few(dataset.names)} look like splits. Give each site one domain."
-    if "-1" in dataset.classes and len(dataset.classes) > 3 and "-2" not in dataset.classes:
-        yield False, "The label -1 counts as a class. If it marks unlabelled rows, remove them."
-    if lonely := lonely_domains(dataset):
-        yield False, f"No other domain has any class of {few(lonely)}."
-    some = (
-        dataset.domains[:: len(dataset.domains) // 100 + 1] if isinstance(dataset.domains[0].inputs, ImageFiles) else []
-    )
-    if dim := {domain.name: message for domain in some if (message := dim_range(list(domain.inputs.rows)))}:
-        yield True, f"In {few(dim)}: {next(iter(dim.values()))}"
-    if not dataset.has_repeats:
-        shared = sorted(shared_inputs(dataset), key=lambda found: not found[0])
-        # One person of forty recorded twice hardly moves a mean. Whether it matters depends on what is held out.
-        pairs = [(a, b) for many, _, a, b in shared if many]
-        are_rare = all(a != b for a, b in pairs) and len(pairs) <= len(dataset.domains) / 20
-        dataset.copies[:] = pairs if are_rare else []
-        for many, sentence, _, _ in shared[:_MOST_PAIRS]:
-            yield many and not are_rare, f"{sentence} Those can be both trained on and scored. Remove the copies."
+class Finding(NamedTuple):
+    """Something suspect about the data, and whether it stops the work or only costs a warning."""
+
+    stops: bool
+    message: str
+
+
+def _stop(message: str) -> Finding:
+    return Finding(True, message)
+
+
+def _warning(message: str) -> Finding:
+    return Finding(False, message)
 
 
 def act_on(found: list[Finding], reading: Reading) -> None:
+    """Give the warnings, and then stop once with all the graver findings, unless `reading` allows suspect data."""
+    grave = []
     for stops, message in found:
-        if not stops:
+        if stops:
+            grave.append(message)
+        else:
             warn(message)
-    if grave := [message for stops, message in found if stops]:
+    if grave:
         reading.suspect("\n".join(grave))
 
 
-def lonely_domains(dataset: Dataset) -> list[str]:
-    present = np.stack([_classes_in(domain, len(dataset.classes)) for domain in dataset.domains])
-    shared = (present & (present.sum(0) > 1)).any(1)
-    return [name for name, has_company in zip(dataset.names, shared) if not has_company and len(present) > 1]
-
-
-def held_out_findings(dataset: Dataset, splits: Splits) -> Iterator[Finding]:
-    """What is suspect about training on some of the domains and scoring the others."""
-    trained = [splits.ins[env] for env in splits.train]
-    known = np.any([_classes_in(domain, len(dataset.classes)) for domain in trained], axis=0)
+def findings(dataset: Dataset) -> Iterator[Finding]:
+    """What is suspect, whichever domains are held out. It also fills in `dataset.copies`."""
     if len(dataset.classes) < 2:
-        raise DaermError(f"There is only the class {dataset.classes[0]!r}, so there is nothing to learn.")
-    if known.sum() < 2:
-        yield True, f"The training domains have only the class {dataset.classes[known.argmax()]!r}. Hold out others."
-    for held_out in (splits.validation, splits.test):
-        leaked = {a for pair in dataset.copies for a, b in (pair, pair[::-1]) if a in held_out and b in splits.train}
-        if len(leaked) > MANY * len(held_out):
-            yield (
-                True,
-                f"A copy of the held-out {few({dataset.names[env] for env in leaked})} is trained on. Remove it.",
-            )
-    are_files = isinstance(trained[0].inputs, ImageFiles)
-    used = set().union(*(domain.inputs.rows for domain in trained)) if are_files and dataset.is_split else set()
-    if used and (count := sum(len(used.intersection(splits.outs[env].inputs.rows)) for env in splits.train)):
-        yield False, f"{count} validation images are trained on too, since rows repeat. Give the data `val` rows."
-    for scored in (splits.ins[env] for env in splits.validation + splits.test):
-        labels = scored.labels.reshape(len(scored), -1)
-        if (unknown := 1 - (known[labels] & (labels >= 0)).any(1).mean()) == 1:
-            yield (
-                True,
-                f"The held-out domain {scored.name!r} shares no class with the training domains. Check its labels.",
-            )
-        elif unknown > MANY / 4:
-            yield False, f"{unknown:.0%} of {scored.name!r} is of classes that no training domain has."
-        if count := len(used.intersection(scored.inputs.rows)) if used else 0:
-            yield True, f"{count} of the images on which {scored.name!r} is scored are trained on. Hold out another."
+        yield _stop(f"There is only the class {dataset.classes[0]!r}. Check the labels, or name the --layout.")
+    yield from _classes_spelt_alike(dataset)
+    yield from _odd_domain_names(dataset.names)
+    yield from _marks_for_no_label(dataset.classes)
+    lonely = lonely_domains(dataset)
+    if lonely:
+        yield _warning(f"No other domain has any class of {few(lonely)}.")
+    if dataset.has_files:
+        yield from _spoilt_pictures(dataset)
+    if not dataset.has_repeats:
+        yield from _copies(dataset)
 
 
-def _classes_in(domain: Domain, classes: int = 0) -> np.ndarray:
-    return np.bincount(domain.labels[domain.labels >= 0], minlength=classes) > 0
+def lonely_domains(dataset: Dataset) -> list[str]:
+    """The names of the domains that share no class with any other."""
+    if len(dataset.domains) < 2:
+        return []
+    has_class = _has_class(dataset.domains, dataset.classes)
+    is_shared_class = has_class.sum(0) > 1
+    has_shared_class = (has_class & is_shared_class).any(1)
+    return [name for name, has_company in zip(dataset.names, has_shared_class) if not has_company]
+
+
+def _has_class(domains: Iterable[Domain], classes: list[str]) -> np.ndarray:
+    """Booleans of shape (domains, classes)."""
+    return np.stack([domain.class_counts(len(classes)) > 0 for domain in domains])
 
 
 def _lookalikes(names: list[str]) -> list[list[int]]:
+    """The groups of names that are spelt nearly alike, as indices into `names`."""
     groups = defaultdict(list)
     for number, name in enumerate(names):
         groups[likeness(name)].append(number)
     return [group for group in groups.values() if len(group) > 1]
 
 
-def _spelt_differently(dataset: Dataset, present: list[np.ndarray]) -> Iterator[Finding]:
-    """`A` and `a` side by side in one domain are two real classes."""
-    clashes, together = [], []
+def _classes_spelt_alike(dataset: Dataset) -> Iterator[Finding]:
+    has_class = _has_class(dataset.domains, dataset.classes)
+    clashes = []
+    side_by_side = []
     for group in _lookalikes(dataset.classes):
-        users = [{env for env, has in enumerate(present) if n < len(has) and has[n]} for n in group]
-        if len(set().union(*users)) < sum(map(len, users)):
-            together += [dataset.classes[n] for n in group]
-        else:
-            spellings = (
-                f"{dataset.classes[n]!r} in {dataset.names[min(envs)]}" for n, envs in zip(group, users) if envs
-            )
-            clashes.append(" and ".join(spellings))
+        # `A` and `a` side by side in one domain are two real classes.
+        if (has_class[:, group].sum(1) > 1).any():
+            side_by_side += [dataset.classes[label] for label in group]
+            continue
+        spellings = []
+        for label in group:
+            envs = np.flatnonzero(has_class[:, label])
+            if len(envs):
+                spellings.append(f"{dataset.classes[label]!r} in {dataset.names[envs[0]]}")
+        clashes.append(" and ".join(spellings))
+
     if clashes:
-        shown = "; ".join(clashes[:10]) + f"; and {len(clashes) - 10} more" * (len(clashes) > 10)
-        yield True, f"The domains spell {len(clashes)} classes differently: {shown}. Give each class one spelling."
-    if together:
-        yield False, f"The classes {few(together)} are spelt nearly alike, and count as different."
+        shown = "; ".join(clashes[:_MOST_SPELLINGS])
+        if len(clashes) > _MOST_SPELLINGS:
+            shown += f"; and {len(clashes) - _MOST_SPELLINGS} more"
+        yield _stop(f"The domains spell {len(clashes)} classes differently: {shown}. Give each class one spelling.")
+    if side_by_side:
+        yield _warning(f"The classes {few(side_by_side)} are spelt nearly alike, and count as different.")
+
+
+def _odd_domain_names(names: list[str]) -> Iterator[Finding]:
+    for group in _lookalikes(names):
+        alike = [names[env] for env in group]
+        yield _warning(f"The domains {few(alike)} count as different. Rename if they are one.")
+
+    parsed = [split_in(name) for name in names]
+    sites = {name.rest for name in parsed}
+    if all(name.split is not None for name in parsed) and len(sites) < len(names):
+        yield _warning(f"The domains {few(names)} look like splits. Give each site one domain.")
+
+
+def _marks_for_no_label(classes: list[str]) -> Iterator[Finding]:
+    if "-1" in classes and len(classes) > 3 and "-2" not in classes:
+        yield _warning("The label -1 counts as a class. If it marks unlabelled rows, remove them.")
+
+
+def _spoilt_pictures(dataset: Dataset) -> Iterator[Finding]:
+    stride = len(dataset.domains) // 100 + 1
+    problems = {}
+    for domain in dataset.domains[::stride]:
+        problem = dim_range(list(domain.inputs.rows))
+        if problem:
+            problems[domain.name] = problem
+    if problems:
+        first_problem = next(iter(problems.values()))
+        yield _stop(f"In {few(problems)}: {first_problem}")
+
+
+def _copies(dataset: Dataset) -> Iterator[Finding]:
+    overlaps = sorted(shared_inputs(dataset), key=lambda overlap: overlap.is_large, reverse=True)
+    pairs = [(overlap.first, overlap.second) for overlap in overlaps if overlap.is_large]
+    # One person of forty who was recorded twice hardly moves a mean. Whether it matters depends on what is held out,
+    # so such pairs are left for `held_out_findings` to judge.
+    are_rare = all(first != second for first, second in pairs) and len(pairs) <= len(dataset.domains) / 20
+    dataset.copies[:] = pairs if are_rare else []
+    for overlap in overlaps[:_MOST_OVERLAPS]:
+        message = f"{overlap.sentence} Those can be both trained on and scored. Remove the copies."
+        yield Finding(overlap.is_large and not are_rare, message)
+
+
+def held_out_findings(dataset: Dataset, splits: Splits) -> Iterator[Finding]:
+    """What is suspect about training on some of the domains and scoring the others."""
+    if len(dataset.classes) < 2:
+        raise DaermError(f"There is only the class {dataset.classes[0]!r}, so there is nothing to learn.")
+    trained = [splits.ins[env] for env in splits.train]
+    is_trained_class = _has_class(trained, dataset.classes).any(0)
+    if is_trained_class.sum() < 2:
+        only_class = dataset.classes[is_trained_class.argmax()]
+        yield _stop(f"The training domains have only the class {only_class!r}. Hold out others.")
+
+    yield from _copies_in_training(dataset, splits.validation, splits.train)
+    yield from _copies_in_training(dataset, splits.test, splits.train)
+
+    # Only a manifest with fixed splits may list a file more than once.
+    trained_paths: set[str] = set()
+    if dataset.has_files and dataset.is_split:
+        trained_paths.update(*(domain.inputs.rows for domain in trained))
+    leaked = sum(_count_among(trained_paths, splits.outs[env]) for env in splits.train)
+    if leaked:
+        yield _warning(f"{leaked} validation images are trained on too, since rows repeat. Give the data `val` rows.")
+
+    for env in splits.validation + splits.test:
+        scored = splits.ins[env]
+        yield from _untrained_classes(scored, is_trained_class)
+        leaked = _count_among(trained_paths, scored)
+        if leaked:
+            yield _stop(f"{leaked} of the images on which {scored.name!r} is scored are trained on. Hold out another.")
+
+
+def _count_among(paths: set[str], domain: Domain) -> int:
+    return len(paths.intersection(domain.inputs.rows)) if paths else 0
+
+
+def _copies_in_training(dataset: Dataset, held_out: list[int], train: list[int]) -> Iterator[Finding]:
+    copied = set()
+    for first, second in dataset.copies:
+        if first in held_out and second in train:
+            copied.add(dataset.names[first])
+        if second in held_out and first in train:
+            copied.add(dataset.names[second])
+    if len(copied) > MANY * len(held_out):
+        yield _stop(f"A copy of the held-out {few(copied)} is trained on. Remove it.")
+
+
+def _untrained_classes(scored: Domain, is_trained_class: np.ndarray) -> Iterator[Finding]:
+    label_sets = scored.labels.reshape(len(scored), -1)
+    has_trained_label = (is_trained_class[label_sets] & (label_sets >= 0)).any(1)
+    untrained_share = 1 - has_trained_label.mean()
+    if untrained_share == 1:
+        yield _stop(f"The held-out domain {scored.name!r} shares no class with the training domains. Check its labels.")
+    elif untrained_share > 0.05:
+        yield _warning(f"{untrained_share:.0%} of {scored.name!r} is of classes that no training domain has.")

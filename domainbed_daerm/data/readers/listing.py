@@ -1,6 +1,5 @@
 """A list of labelled image files, as folders, manifests and lists give it, and its conversion to a dataset."""
 
-import dataclasses
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -23,7 +22,19 @@ _COLUMNS = ("paths", "labels", "domains", "splits", "files", "lines")
 
 @dataclass
 class Listing:
-    """One entry per image in each list. `splits` is empty unless the data fixes them, and a tree has no `lines`."""
+    """Columns with one entry for each image.
+
+    Parameters
+    ----------
+    paths, labels, domains
+        Each image's file, and the names of its class and its domain.
+    splits
+        TRAIN, VAL or TEST. It is empty unless the data fixes the splits.
+    files, lines
+        The manifest or list that names the image, and the line. Both are empty for a folder tree.
+    has_sets
+        Whether a label may be several, joined by LABEL_SEPARATOR.
+    """
 
     paths: list[str] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
@@ -31,45 +42,69 @@ class Listing:
     splits: list[int] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
-    has_sets: bool = False  # whether a label may be several, joined by LABEL_SEPARATOR
+    has_sets: bool = False
 
     @classmethod
     def joined(cls, parts: list["Listing"]) -> "Listing":
-        columns = {name: list(itertools.chain(*(getattr(part, name) for part in parts))) for name in _COLUMNS}
-        return cls(**columns, has_sets=parts[0].has_sets)
+        """The rows of all the parts, in order."""
+        whole = cls(has_sets=parts[0].has_sets)
+        for part in parts:
+            for column in _COLUMNS:
+                getattr(whole, column).extend(getattr(part, column))
+        return whole
 
     def where(self, row: int) -> str:
+        """The file and line of a row, for a message."""
         return f"{self.files[row]}, line {self.lines[row]}"
 
     def without(self, unwanted: set[str]) -> "Listing":
+        """The listing without the rows of the `unwanted` paths, which must leave every domain some."""
         if not unwanted:
             return self
-        keep = [path not in unwanted for path in self.paths]
-        columns: dict = {name: list(itertools.compress(getattr(self, name), keep)) for name in _COLUMNS}
-        if emptied := set(self.domains) - set(columns["domains"]):
+        is_kept = [path not in unwanted for path in self.paths]
+        kept = Listing(has_sets=self.has_sets)
+        for column in _COLUMNS:
+            getattr(kept, column).extend(itertools.compress(getattr(self, column), is_kept))
+        emptied = set(self.domains) - set(kept.domains)
+        if emptied:
             raise DaermError(f"No image of domain {min(emptied)!r} can be read. Repair its files, or remove it.")
-        return dataclasses.replace(self, **columns)
+        return kept
 
     def dataset(self, settings: Settings, by_name: bool = False) -> Dataset:
-        preprocessing = Preprocessing.of(shape_for_files(settings, lambda: usual_side(self.paths)), settings)
-        augment = settings.data_augmentation and is_large(preprocessing.image)
-        files, (classes, labels) = ImageFiles(self.paths, preprocessing, augment, by_name), self._numbered()
-        splits, members, domains = np.array(self.splits, dtype=np.int8), defaultdict(list), []
-        for row, name in enumerate(self.domains):
-            members[name].append(row)
-        for name in ordered(members):
-            rows = np.array(members[name])
-            domains.append(Domain(name, files.take(rows), labels[rows], splits[rows] if self.splits else None))
-        return Dataset(domains, classes, preprocessing.image, preprocessing)
+        """The images as a dataset, with the size that `settings` gives them. `by_name` is that of `ImageFiles`."""
+        shape = shape_for_files(settings, lambda: usual_side(self.paths))
+        preprocessing = Preprocessing.of(shape, settings)
+        augment = settings.data_augmentation and is_large(shape)
+        images = ImageFiles(self.paths, preprocessing, augment, by_name)
+        classes, labels = self._numbered_labels()
+        splits = np.array(self.splits, dtype=np.int8)
 
-    def _numbered(self) -> tuple[list[str], np.ndarray]:
-        distinct = {cell: row for row, cell in enumerate(set(self.labels))}
-        parts = (cell.split(LABEL_SEPARATOR) if self.has_sets else [cell] for cell in distinct)
-        sets = [sorted({tidy(name) for name in names} - {""}) for names in parts]
-        classes = ordered(itertools.chain(*sets))
-        number = {name: i for i, name in enumerate(classes)}
-        table = np.full((len(sets), max(map(len, sets))), -1, dtype=np.int32)
-        for row, names in enumerate(sets):
-            table[row, : len(names)] = [number[name] for name in names]
-        numbered = table[[distinct[cell] for cell in self.labels]]
-        return classes, numbered[:, 0] if numbered.shape[1] == 1 else numbered
+        rows_of_domain = defaultdict(list)
+        for row, name in enumerate(self.domains):
+            rows_of_domain[name].append(row)
+        domains = []
+        for name in ordered(rows_of_domain):
+            rows = np.array(rows_of_domain[name])
+            own_splits = splits[rows] if self.splits else None
+            domains.append(Domain(name, images.take(rows), labels[rows], own_splits))
+        return Dataset(domains, classes, shape, preprocessing)
+
+    def _numbered_labels(self) -> tuple[list[str], np.ndarray]:
+        """The classes, and the labels as a Domain holds them. Each distinct cell is parsed just once."""
+        cells = list(set(self.labels))
+        label_sets = [self._labels_in(cell) for cell in cells]
+        classes = ordered(itertools.chain.from_iterable(label_sets))
+        number_of_class = {name: number for number, name in enumerate(classes)}
+
+        widest = max(len(names) for names in label_sets)
+        numbers_by_cell = np.full((len(cells), widest), -1, dtype=np.int32)
+        for place, names in enumerate(label_sets):
+            numbers_by_cell[place, : len(names)] = [number_of_class[name] for name in names]
+
+        place_of_cell = {cell: place for place, cell in enumerate(cells)}
+        labels = numbers_by_cell[[place_of_cell[cell] for cell in self.labels]]
+        return classes, (labels[:, 0] if widest == 1 else labels)
+
+    def _labels_in(self, cell: str) -> list[str]:
+        names = cell.split(LABEL_SEPARATOR) if self.has_sets else [cell]
+        return sorted({tidy(name) for name in names} - {""})

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 from ...core.errors import DaermError
@@ -11,57 +12,88 @@ from ..names import split_in, tidy
 from .listing import Listing
 from .locator import Locator
 
-_LINE = re.compile(r'"?(.*?\.\w{3,4})"?[ \t]+"?(\S+?)"?')
-_FILLER = re.compile(r"[_.-](list|kfold|labels?|images?)$|^(list|image_list)[_.-]", re.I)
+_LINE = re.compile(r'"?(?P<path>.*?\.\w{3,4})"?[ \t]+"?(?P<label>\S+?)"?')
+# Words in a list's name that say nothing about its domain, as in `photo_train_kfold.txt`.
+_FILLER = re.compile(r"[_.-](list|kfold|labels?|images?)$|^(list|image_list)[_.-]", re.IGNORECASE)
 
 
 def is_list(text: str) -> bool:
-    first = next((line for line in map(str.strip, text[:10_000].splitlines()) if line and line[0] != "#"), "")
-    match = _LINE.fullmatch(first)
-    return match is not None and os.path.splitext(match[1])[1].lower() in EXTENSIONS
+    """Whether the first line that says anything is an image's path and a label."""
+    _, first_line = next(_numbered_lines(text[:10_000]), (0, ""))
+    match = _LINE.fullmatch(first_line)
+    return match is not None and os.path.splitext(match["path"])[1].lower() in EXTENSIONS
 
 
 def read_list(text: str, file: Path) -> Listing:
-    """Its domains are left for `name_domains`."""
-    listing, locate = Listing(), None
-    for number, line in enumerate(map(str.strip, text.splitlines()), start=1):
-        if line and line[0] != "#":
-            if not (match := _LINE.fullmatch(line)):
-                raise DaermError(f"{file}, line {number} is not an image's path, a space and a label. Mend it.")
-            locate = locate or Locator.fitting(file.parent, match[1])
-            listing.paths.append(locate(match[1]))
-            listing.labels.append(tidy(match[2]))
-            listing.lines.append(number)
-    listing.files = [file] * len(listing.paths)
+    """The paths and labels in the `text` of `file`. Their domains are left for `name_domains`."""
+    listing = Listing()
+    locate = None
+    for number, line in _numbered_lines(text):
+        match = _LINE.fullmatch(line)
+        if match is None:
+            raise DaermError(f"{file}, line {number} is not an image's path, a space and a label. Mend it.")
+        if locate is None:
+            locate = Locator.fitting(file.parent, match["path"])
+        listing.paths.append(locate(match["path"]))
+        listing.labels.append(tidy(match["label"]))
+        listing.files.append(file)
+        listing.lines.append(number)
     return listing
 
 
-def name_domains(listing: Listing) -> None:
-    """By whichever tells them apart: the lists' names, the lists' folders, or the images' folders."""
-    files = dict.fromkeys(listing.files)
-    stems = {file: tidy(_FILLER.sub("", split_in(file.stem)[1])) for file in files}
-    for names in (stems, {file: tidy(split_in(file.absolute().parent.name)[1]) for file in files}):
-        if len(set(names.values())) > 1 and all(names.values()):
-            listing.domains = [names[file] for file in listing.files]
-            return
+def _numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    """The lines that are neither blank nor comments."""
+    for number, line in enumerate(text.splitlines(), start=1):
+        line = line.strip()
+        if line and not line.startswith("#"):
+            yield number, line
+
+
+def name_domains(listing: Listing) -> list[str]:
+    """Each row's domain, by the first that tells them apart: the lists' names, their folders, the images' folders."""
+    files = set(listing.files)
+    by_file_name = {file: tidy(_FILLER.sub("", split_in(file.stem).rest)) for file in files}
+    by_folder_name = {file: tidy(split_in(file.absolute().parent.name).rest) for file in files}
+    for domain_of in (by_file_name, by_folder_name):
+        names = set(domain_of.values())
+        if len(names) > 1 and "" not in names:
+            return [domain_of[file] for file in listing.files]
+    return _domains_by_image_folder(listing)
+
+
+def _domains_by_image_folder(listing: Listing) -> list[str]:
+    """The folders just below the one that holds all images, unless they are classes or splits. Then that one."""
     top = os.path.commonpath(list({os.path.dirname(path) for path in listing.paths}))
-    below = [path[len(top) + 1 :].split(os.sep)[:-1] for path in listing.paths]
-    labels = defaultdict(set)
-    for folders, label in zip(below, listing.labels):
-        labels[folders[0] if folders else ""].add(label)
-    are_domains = "" not in labels and max(map(len, labels.values())) > 1 and split_in(min(labels))[0] is None
-    listing.domains = [tidy(folders[0] if are_domains else os.path.basename(top)) for folders in below]
+    subfolders = []
+    labels_in = defaultdict(set)
+    for path, label in zip(listing.paths, listing.labels):
+        below_top = path[len(top) + 1 :]
+        subfolder = below_top.partition(os.sep)[0] if os.sep in below_top else ""
+        subfolders.append(subfolder)
+        labels_in[subfolder].add(label)
+
+    are_classes = all(len(labels) == 1 for labels in labels_in.values())
+    are_splits = split_in(min(labels_in)).split is not None
+    if "" in labels_in or are_classes or are_splits:
+        return [tidy(os.path.basename(top))] * len(subfolders)
+    return [tidy(subfolder) for subfolder in subfolders]
 
 
 def refuse_renumbered(listing: Listing) -> None:
-    """Lists that were made one by one may number the same class folder differently."""
-    triples = set(zip(listing.domains, (os.path.basename(os.path.dirname(p)) for p in listing.paths), listing.labels))
-    if len({triple[:2] for triple in triples}) == len({triple[::2] for triple in triples}) == len(triples):
-        first: dict[str, tuple[str, str]] = {}
-        for domain, folder, label in sorted(triples):
-            other, its_label = first.setdefault(folder, (domain, label))
-            if its_label != label:
-                raise DaermError(
-                    f"The folder {folder!r} is class {its_label} in {other!r} and class {label} in {domain!r}. "
-                    "Number the lists alike, or give the folder of images in their place."
-                )
+    """Stop if lists that were made one by one give the same class folder different numbers."""
+    folders = (os.path.basename(os.path.dirname(path)) for path in listing.paths)
+    triples = set(zip(listing.domains, folders, listing.labels))
+    domain_folders = {(domain, folder) for domain, folder, _ in triples}
+    domain_labels = {(domain, label) for domain, _, label in triples}
+    # The folders are classes only if, within each domain, they and the labels pair off one to one.
+    if not len(domain_folders) == len(domain_labels) == len(triples):
+        return
+
+    first_seen: dict[str, tuple[str, str]] = {}
+    for domain, folder, label in sorted(triples):
+        first_domain, first_label = first_seen.setdefault(folder, (domain, label))
+        if label != first_label:
+            raise DaermError(
+                f"The folder {folder!r} is class {first_label} in {first_domain!r} and class {label} in {domain!r}. "
+                "Number the lists alike, or give the folder of images in their place."
+            )

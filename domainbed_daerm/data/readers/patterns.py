@@ -5,60 +5,92 @@ from pathlib import Path
 from ...core.errors import DaermError
 from ...core.progress import note
 from ...settings.reading import Reading
-from ..names import TRAIN, WHOLE, refuse_blanks, respellings, split_in
+from ..names import TRAIN, WHOLE, refuse_blanks, respelt, split_in
 from .listing import Listing
 from .lists import is_list, name_domains, read_list, refuse_renumbered
 from .manifest import read_manifest
+from .other_formats import refuse_other_format
 from .text import read_text
 
 
 def read_tables(files: list[Path], reading: Reading) -> Listing:
-    splits = {file: split_in(file.stem)[0] for file in files}
-    owner = {file: (file.parent, split_in(file.stem)[1]) for file in files}
-    trained = {owner[file] for file in files if splits[file] == TRAIN}
-    splits |= {
-        file: TRAIN
-        for file in files
-        if trained and splits[file] == WHOLE and owner[file][1] and owner[file] not in trained
-    }
-    if trained and (whole := [file for file in files if splits[file] == WHOLE]):
-        note(f"Ignoring {', '.join(file.name for file in whole)}, which would repeat the splits beside them.")
-        files = [file for file in files if file not in whole]
-    parts = [_read(file, reading) for file in files]
-    if len({(bool(part.domains), part.has_sets) for part in parts}) > 1:
+    """The rows of all the manifests or lists. Where there are several, their names may give the splits."""
+    split_of = _splits_by_name(files)
+    parts = {file: _read(file, reading) for file in split_of}
+    kinds = {(bool(part.domains), part.has_sets) for part in parts.values()}
+    if len(kinds) > 1:
         raise DaermError(f"{files[0]} and the files beside it are not all of one kind. Narrow the pattern.")
-    for file, part in zip(files, parts):
-        if len(files) > 1 and not part.splits and (split := splits[file]) is not None and split != WHOLE:
-            part.splits = [split] * len(part.paths)
-    if any(part.splits for part in parts) and (lacking := [f for f, part in zip(files, parts) if not part.splits]):
-        raise DaermError(f"{lacking[0]} names no split, as the others do. Rename it, or narrow the pattern.")
-    listing = Listing.joined(parts)
+    if len(parts) > 1:
+        _give_splits(parts, split_of)
+
+    listing = Listing.joined(list(parts.values()))
     if not listing.domains:
-        name_domains(listing)
+        listing.domains = name_domains(listing)
         refuse_renumbered(listing)
-    for role, column in (("label", listing.labels), ("domain", listing.domains)):
-        refuse_blanks(column, role, listing.where, reading)
-        if spelt := respellings(column, reading):
-            column[:] = [spelt.get(name, name) for name in column]
+    refuse_blanks(listing.labels, "label", listing.where, reading)
+    refuse_blanks(listing.domains, "domain", listing.where, reading)
+    listing.labels = respelt(listing.labels, reading)
+    listing.domains = respelt(listing.domains, reading)
     _refuse_repeats(listing)
     return listing
 
 
 def _read(file: Path, reading: Reading) -> Listing:
+    refuse_other_format(file)
     text = read_text(file, reading.encoding)
-    return read_list(text, file) if is_list(text) else read_manifest(text, file, reading)
+    if is_list(text):
+        return read_list(text, file)
+    return read_manifest(text, file, reading)
+
+
+def _family(file: Path) -> tuple[Path, str]:
+    """What the files for the splits of one domain have in common: their folder, and the rest of their name."""
+    return file.parent, split_in(file.stem).rest
+
+
+def _splits_by_name(files: list[Path]) -> dict[Path, int | None]:
+    """The files to read, each with the split that its name gives, if any."""
+    named = {file: split_in(file.stem) for file in files}
+    families_with_train = {_family(file) for file in files if named[file].split == TRAIN}
+    split_of: dict[Path, int | None] = {}
+    ignored = []
+    for file, (split, rest) in named.items():
+        if split != WHOLE:
+            split_of[file] = split
+        elif not families_with_train:
+            split_of[file] = None
+        elif rest and _family(file) not in families_with_train:
+            split_of[file] = TRAIN  # `west_all` is all that there is of that domain to train on.
+        else:
+            ignored.append(file.name)
+    if ignored:
+        note(f"Ignoring {', '.join(ignored)}, which would repeat the splits beside them.")
+    return split_of
+
+
+def _give_splits(parts: dict[Path, Listing], split_of: dict[Path, int | None]) -> None:
+    """A file without a split column takes the split of its name. Then all must have splits, or none."""
+    for file, part in parts.items():
+        split = split_of[file]
+        if not part.splits and split is not None:
+            part.splits = [split] * len(part.paths)
+    lacking = [file for file, part in parts.items() if not part.splits]
+    if 0 < len(lacking) < len(parts):
+        raise DaermError(f"{lacking[0]} names no split, as the others do. Rename it, or narrow the pattern.")
 
 
 def _refuse_repeats(listing: Listing) -> None:
     """With fixed splits an image may serve several domains or labels, if it stays on one side of the split."""
     if len(set(listing.paths)) == len(listing.paths):
         return
-    first: dict[str, int] = {}
-    first_alike: dict[tuple[str, str, str], int] = {}
-    for row, cells in enumerate(zip(listing.paths, listing.labels, listing.domains)):
-        other, same = first.setdefault(cells[0], row), first_alike.setdefault(cells, row)
-        if same != row or (other != row and not (listing.splits and listing.splits[row] == listing.splits[other])):
+    first_row_of: dict[str, int] = {}
+    seen = set()
+    for row, (path, label, domain) in enumerate(zip(listing.paths, listing.labels, listing.domains)):
+        first = first_row_of.setdefault(path, row)
+        is_in_same_split = bool(listing.splits) and listing.splits[row] == listing.splits[first]
+        if (path, label, domain) in seen or (row != first and not is_in_same_split):
             raise DaermError(
-                f"{listing.where(row)} repeats the image of {listing.where(other)}, so it could be both trained on "
+                f"{listing.where(row)} repeats the image of {listing.where(first)}, so it could be both trained on "
                 "and scored. Keep one row. For several labels, name the column `labels` and join them with '|'."
             )
+        seen.add((path, label, domain))

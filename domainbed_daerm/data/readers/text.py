@@ -14,55 +14,55 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?![\d.]+$))")  # a plain signed number is harmless
-_PACKED = "is an archive. Unpack it first, and give the folder."
-_OTHER_KINDS = dict.fromkeys([".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar"], _PACKED)
-_OTHER_KINDS |= dict.fromkeys([".xlsx", ".xls", ".ods", ".parquet"], "is not text. Save it as CSV.")
-_OTHER_KINDS[".npy"] = "holds a single array. Save x, y and domain together, with numpy.savez, in an .npz."
+# What a spreadsheet would run as a formula. A plain signed number is harmless.
+_FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?![\d.]+$))")
 
 
 def read_text(path: Path, encoding: str | None = None, fix: str = "name its encoding with --encoding") -> str:
-    from bs4 import UnicodeDammit
+    """The text of a file. `encoding` is the one that the user named, and `fix` ends a message about a wrong one."""
+    from bs4 import UnicodeDammit  # It is slow to import.
 
     try:
-        with path.open("rb") as file:
-            head = file.read(1024)
-            wide = encoding or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            if path.suffix.lower() in _OTHER_KINDS or (b"\0" in head and not wide):
-                problem = _OTHER_KINDS.get(path.suffix.lower(), f"is not a text file in UTF-8. If it is text, {fix}.")
-                raise DaermError(f"{path} {problem}")
-            raw = head + file.read()
+        content = path.read_bytes()
     except OSError as error:
         raise DaermError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if not raw:
+    if not content:
         raise DaermError(f"{path} is empty. Fill it in, or leave it out.")
-    # These are tried in order, after any byte-order mark. Statistical detection garbles short files.
-    expected = [encoding or "utf-8", *([] if encoding else ["windows-1252"])]
-    decoded = UnicodeDammit(raw, user_encodings=expected)
-    used = codecs.lookup(decoded.original_encoding or expected[0]).name
-    marked = used.startswith(("utf-16", "utf-32")) or (used == "utf-8" and raw.startswith(codecs.BOM_UTF8))
+    decoded = UnicodeDammit(content, user_encodings=[encoding or "utf-8", "windows-1252"])
+
     text = decoded.unicode_markup or ""
-    if decoded.contains_replacement_characters or not (marked or used in [codecs.lookup(e).name for e in expected]):
-        raise DaermError(f"{path} is not in {' or '.join(expected)}. Save it as UTF-8, or {fix}.")
-    if used == "cp1252" and not encoding:
-        warn(f"{path} is not Unicode, so it is read as Windows-1252. If names look wrong, {fix}.")
+    if "\0" in text[:1024]:
+        raise DaermError(f"{path} is not a text file in UTF-8. If it is text, {fix}.")
+    _report_encoding(path, decoded.original_encoding or "ascii", encoding, fix)
     return text
+
+
+def _report_encoding(path: Path, used: str, named: str | None, fix: str) -> None:
+    """A wrong encoding garbles names without any error, so one that is neither Unicode nor named is never silent."""
+    is_as_named = named is not None and codecs.lookup(used).name == codecs.lookup(named).name
+    if is_as_named or used.startswith("utf"):
+        return
+    if named or used != "windows-1252":
+        raise DaermError(f"{path} is not in {named or 'utf-8 or windows-1252'}. Save it as UTF-8, or {fix}.")
+    warn(f"{path} is not Unicode, so it is read as Windows-1252. If names look wrong, {fix}.")
 
 
 def read_config(path: Path) -> dict[str, Any]:
     """A TOML or JSON file that holds one table."""
     text = read_text(path, fix="save it as UTF-8")
-    if not text.strip():  # more likely a failed copy than a wish for the defaults
+    if not text.strip():  # That is more likely a failed copy than a wish for the defaults.
         raise DaermError(f"{path} is empty. Put the options in it, or leave it out.")
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
         return parse_json_object(text, str(path))
+    with_plain_newlines = text.replace("\r\n", "\n").replace("\r", "\n")
     try:
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(with_plain_newlines)
     except (ValueError, RecursionError) as error:
         raise DaermError(f"{path} is not valid TOML: {error}. Write `name = value`, with text in quotes.") from error
 
 
 def parse_json_object(text: str, origin: str) -> dict[str, Any]:
+    """The JSON object in `text`, which may give no key twice. `origin` is the file or flag that messages name."""
     try:
         parsed = json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
@@ -73,10 +73,12 @@ def parse_json_object(text: str, origin: str) -> dict[str, Any]:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    if repeated := [key for key in keys if keys.count(key) > 1]:
-        raise ValueError(f"{repeated[0]!r} is given twice")
-    return dict(pairs)
+    table = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"{key!r} is given twice")
+        table[key] = value
+    return table
 
 
 def as_cell(text: str) -> str:
@@ -85,4 +87,7 @@ def as_cell(text: str) -> str:
 
 
 def from_cell(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell[1:]) else cell
+    """The inverse of `as_cell`."""
+    if cell.startswith("'") and _FORMULA.match(cell[1:]):
+        return cell[1:]
+    return cell

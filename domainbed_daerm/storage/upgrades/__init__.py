@@ -1,0 +1,1 @@
+"""The one place that brings what earlier releases stored up to date."""
