@@ -19,6 +19,8 @@ from domainbed_daerm.cli import main as daerm
 from domainbed_daerm.core.seeding import seed_of
 from domainbed_daerm.launchers.commands import TRAIN_MODULE, Command
 from domainbed_daerm.launchers.parallel import launch
+from domainbed_daerm.plugin.registration import register
+from domainbed_daerm.plugin.sizing import sized_commands
 
 TRIALS = 3
 ALGORITHMS = ("ERM", "CORAL", "MMD", "MTL", "DAERM", "DAERMPlus")
@@ -116,7 +118,7 @@ def run(name: str, folder: Path) -> None:
             subprocess.run(command("domainbed.scripts.sweep", action, **flags), check=True, stdout=subprocess.DEVNULL)
         methods = {}
     if jobs := jobs_of(benchmark, folder, methods | {label: CONTROLS[label] for label in benchmark.controls}):
-        launch(jobs)
+        launch(sized_commands([job.line for job in jobs]), preload=register)
 
 
 def main() -> None:

@@ -11,8 +11,9 @@ from matplotlib.figure import Figure
 from domainbed_daerm import load
 from domainbed_daerm.data.sources import open_dataset
 from domainbed_daerm.data.splits import Splits
-from domainbed_daerm.report.records import env_count, read_sweep
+from domainbed_daerm.report.records import env_count
 from domainbed_daerm.report.rendering import render
+from domainbed_daerm.report.sweep import read_sweep
 from domainbed_daerm.report.tables import Score, Table
 from domainbed_daerm.settings.declared import data_settings
 
@@ -36,9 +37,7 @@ def scores(benchmark: Path) -> pd.DataFrame:
             best = max(group.itertuples(), key=lambda row: (_validation(row.record), row.draw, -row.step))
             found = {method: np.mean([best.record[f"env{env}_in_acc"] for env in envs])}
             if method in ("DAERM", "DAERMPlus"):
-                found |= {
-                    f"{method}-{name}": v for name, v in _other_prototypes(folder / best.run, best.record).items()
-                }
+                found |= {f"{method}-{name}": v for name, v in _other_prototypes(best.run.folder, best.record).items()}
             rows += [(name, trial, 100 * accuracy) for name, accuracy in found.items()]
     return pd.DataFrame(rows, columns=["method", "trial", "accuracy"])
 

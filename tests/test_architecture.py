@@ -28,9 +28,9 @@ LAYERS = [
     "method",
     "evaluation",
     "model",
+    "launchers",
     "plugin",
     "training",
-    "launchers",
     "report",
     "cli",
 ]

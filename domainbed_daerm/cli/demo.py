@@ -3,64 +3,68 @@
 import argparse
 import os
 from pathlib import Path
-from typing import Any
 
 from ..settings.job import RECOMMENDED, Job
 from .common import path, positive
 
-_MAPPED = 3  # the held-out domain of the run whose prototypes are drawn
+_MAPPED_DOMAIN = 3  # the held-out domain of the run whose prototypes are drawn
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
     parser.add_argument("--output_dir", type=path, default="daerm-demo", metavar="DIR", help="default: %(default)s")
     parser.add_argument("--steps", type=positive, help="main steps per run (default: 501)")
 
 
 def run(args: argparse.Namespace) -> None:
+    """Train the runs that are not finished, print their tables, and save the plots."""
     print("Rotated digits: 24 runs, each trained on 11 angles and tested on the twelfth.", flush=True)
 
-    from ..data.builders import digits
-    from ..report import plots, tables
-    from ..report.records import read_sweep
+    from ..report.plots import plot_sweep
     from ..report.rendering import render
-    from ..report.selection import METHODS, select
+    from ..report.selection import TRAINING_DOMAIN, select
+    from ..report.sweep import read_sweep
+    from ..report.verdict import summary_tables
     from ..training.pool import train_all
 
-    folder, method = args.output_dir, METHODS["training-domain"]
-    jobs = [
-        Job(digits.NAME, str(folder / f"{name}-{angle}"), name, test_envs=[f"index:{env}"], steps=args.steps, seed=env)
-        for name in (RECOMMENDED, "ERM")
-        for env, angle in enumerate(digits.ANGLES)
-    ]
+    folder = args.output_dir
+    jobs = _jobs(folder, args.steps)
     left = [job for job in jobs if not Path(job.output_dir, "done").exists()]
     if len(left) < len(jobs):
         print(f"Keeping the {len(jobs) - len(left)} finished runs in {folder}. For new ones, change --output_dir.")
     os.environ["DAERM_CACHE"] = "0"  # leave nothing outside the folder
     train_all(left)
 
-    records = read_sweep(*(Path(job.output_dir) for job in jobs)).records
-    selected = select(records, method)
-    accuracy = tables.accuracy_table(records, selected, digits.NAME, method.title)
-    # One trial has no standard error to show.
-    bare = [
-        [name, *(score and tables.Score(score.mean, None, score.marked) for score in scores)]
-        for name, *scores in accuracy.rows
-    ]
-    shown = [tables.Table(accuracy.title, accuracy.header, bare), tables.gain_table(selected, method.title)]
-    print("\n" + render(shown, "text"))
-    saved = plots.plot_sweep(records, selected, folder)
-    saved.append(_map(Path(jobs[_MAPPED].output_dir), folder / "prototypes.png"))
-    print("Saved " + ", ".join(str(path) for path in saved if path.suffix == ".png"))
+    sweep = read_sweep(*(Path(job.output_dir) for job in jobs))
+    selected = select(sweep.records, TRAINING_DOMAIN)
+    print("\n" + render(summary_tables(sweep, selected), "text"))
+    plots = plot_sweep(sweep.records, selected, folder)
+    plots.append(_map_of_prototypes(Path(jobs[_MAPPED_DOMAIN].output_dir), folder / "prototypes.png"))
+    print("Saved " + ", ".join(str(plot) for plot in plots if plot.suffix == ".png"))
 
 
-def _map(run: Path, output: Path) -> Path:
+def _jobs(folder: Path, steps: int | None) -> list[Job]:
+    from ..data.builders import digits
+
+    jobs = []
+    for algorithm in (RECOMMENDED, "ERM"):
+        for env, angle in enumerate(digits.ANGLES):
+            output_dir = str(folder / f"{algorithm}-{angle}")
+            jobs.append(Job(digits.NAME, output_dir, algorithm, test_envs=[f"index:{env}"], steps=steps, seed=env))
+    return jobs
+
+
+def _map_of_prototypes(run: Path, output: Path) -> Path:
     from ..data.builders.digits import rotated_digits
     from ..model import load
     from ..report.plots import plot_prototypes
     from ..settings.declared import Settings
 
-    model: Any = load(run)
+    model = load(run)
     dataset = rotated_digits(Settings())
-    names, new = [f"{name}°" for name in dataset.names], model.adapt(dataset.domains[_MAPPED].inputs.batches())
-    new_name, known = names.pop(_MAPPED), model.trained.encoder.prototypes.numpy()
-    return plot_prototypes(known, names, new.prototype.mean.numpy(), new_name, output)
+    training_prototypes = model.trained.encoder.prototypes.numpy()
+    held_out_prototype = model.adapt(dataset.domains[_MAPPED_DOMAIN].inputs.batches()).prototype
+    assert held_out_prototype is not None  # only a baseline has none
+    names = [f"{angle}°" for angle in dataset.names]
+    held_out_name = names.pop(_MAPPED_DOMAIN)
+    return plot_prototypes(training_prototypes, names, held_out_prototype.mean.numpy(), held_out_name, output)

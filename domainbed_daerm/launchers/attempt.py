@@ -4,42 +4,60 @@
 So two commands can meet in one folder, and neither may touch the other's records.
 """
 
-import itertools
 import uuid
 from contextlib import suppress
+from pathlib import Path
 
 from ..storage.locks import Lock
 from .commands import Command
 
+_LOCK_NAME = ".attempt.lock"
+_TOKEN_NAME = ".attempt"
+
 
 class Attempt:
+    """Holds the folder's lock from `begin` to `end`.
+
+    It also writes a token there. If the token has changed by the end, the folder was deleted and made anew, and now
+    belongs to another attempt.
+    """
+
     def __init__(self, job: Command) -> None:
-        self.job, self._token = job, uuid.uuid4().hex
-        self._lock = job.folder and Lock(job.folder / ".attempt.lock")
+        self.job = job
+        self._token = uuid.uuid4().hex
+        self._lock = Lock(job.folder / _LOCK_NAME) if job.folder else None
 
     def begin(self) -> bool:
-        """False if the job is done, or another attempt is at work on it."""
-        if self.job.folder and self._lock:
-            with suppress(OSError):  # the job will meet the same fault, and report it
-                self.job.folder.mkdir(parents=True, exist_ok=True)
-                if self.job.is_done() or not self._lock.acquire(0):
-                    return False
-                (self.job.folder / ".attempt").write_text(self._token)
-                self._set_partial_records_aside()
+        """Claim the folder. Returns False if the job is done, or another attempt is at work on it."""
+        folder = self.job.folder
+        if folder is None or self._lock is None:
+            return True
+        with suppress(OSError):  # the job will meet the same fault, and report it
+            folder.mkdir(parents=True, exist_ok=True)
+            if self.job.is_done() or not self._lock.acquire(0):
+                return False
+            (folder / _TOKEN_NAME).write_text(self._token)
+            self._set_partial_records_aside(folder)
         return not self.job.is_done()
 
     def end(self) -> None:
-        if self.job.folder and self._lock:
-            with suppress(OSError):
-                # On a full disk the token could not be written.
-                if (self.job.folder / ".attempt").read_text() in (self._token, ""):
-                    self._set_partial_records_aside()
-                    (self.job.folder / ".attempt").unlink()
-            self._lock.release()
-
-    def _set_partial_records_aside(self) -> None:
-        """DomainBed appends to results.jsonl, and collect_results counts unfinished jobs like finished ones."""
+        """Give the folder back. If the job did not finish, its records are set aside."""
         folder = self.job.folder
-        if folder and not self.job.is_done() and (folder / "results.jsonl").exists():
-            names = (folder / f"results.attempt{n}.jsonl" for n in itertools.count(1))
-            (folder / "results.jsonl").rename(next(path for path in names if not path.exists()))
+        if folder is None or self._lock is None:
+            return
+        with suppress(OSError):
+            token = (folder / _TOKEN_NAME).read_text()
+            if token in (self._token, ""):  # on a full disk the token could not be written
+                self._set_partial_records_aside(folder)
+                (folder / _TOKEN_NAME).unlink()
+        self._lock.release()
+
+    def _set_partial_records_aside(self, folder: Path) -> None:
+        """DomainBed appends to results.jsonl, and collect_results counts unfinished jobs like finished ones."""
+        records = folder / "results.jsonl"
+        if self.job.is_done() or not records.exists():
+            return
+        number = 1
+        while (folder / f"results.attempt{number}.jsonl").exists():
+            number += 1
+        records.rename(folder / f"results.attempt{number}.jsonl")

@@ -1,77 +1,88 @@
 """How many jobs this machine takes at once, and what each one gets."""
 
-import json
 import os
-import subprocess
-import sys
 from dataclasses import dataclass
 
 from ..core.errors import DaermError
 from ..core.processes import WORKERS_VARIABLE
-from ..storage import catalog
 from .commands import Command
+from .gpus import VISIBLE_VARIABLE
+from .needs import MEDIUM_JOB
 
-_GIB = 2**30
-# Rough peaks of one job on a CPU. A ResNet-50 step on 96 images holds about 9 GiB of activations.
-_SMALL_JOB, _MNIST_JOB, _LARGE_JOB = 1 * _GIB, 4 * _GIB, 16 * _GIB
-_MOST_PER_GPU = 3
+_MOST_JOBS_PER_GPU = 3
+_CORES_PER_FAST_JOB = 2
 
 
 @dataclass(frozen=True)
 class Slot:
+    """Room for one job at a time: torch's threads, its share of the cores, and the name of its GPU."""
+
     threads: int
     cores: int
     gpu: str | None
 
     def environment(self) -> dict[str, str]:
+        """The variables that hold a job to this slot. The user's own numbers of threads and workers win."""
         workers = self.cores - 1 if self.gpu is None else max(self.cores // 2, 1)
-        return {
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(self.threads),
-            "MKL_NUM_THREADS": os.environ.get("MKL_NUM_THREADS") or str(self.threads),
-            WORKERS_VARIABLE: os.environ.get(WORKERS_VARIABLE) or str(workers),
-            **({} if self.gpu is None else {"CUDA_VISIBLE_DEVICES": self.gpu}),
-        }
+        sizes = {"OMP_NUM_THREADS": self.threads, "MKL_NUM_THREADS": self.threads, WORKERS_VARIABLE: workers}
+        variables = {name: os.environ.get(name) or str(size) for name, size in sizes.items()}
+        if self.gpu is not None:
+            variables[VISIBLE_VARIABLE] = self.gpu
+        return variables
 
 
 def slots_for(jobs: list[Command], gpus: list[str], cores: int, memory: int) -> list[Slot]:
-    """One job per GPU, or several if they are `fast`; or else one per core, as far as memory allows.
+    """One slot per GPU, or several if the jobs are `fast`; or else one per core, as far as memory allows.
 
     DAERM_JOBS, DAERM_JOBS_PER_GPU and OMP_NUM_THREADS win.
+
+    Parameters
+    ----------
+    jobs
+        All jobs of the launch.
+    gpus
+        The GPUs' names.
+    cores, memory
+        The host's cores, and its memory in bytes.
     """
-    wanted, per_gpu = _count("DAERM_JOBS"), _count("DAERM_JOBS_PER_GPU")
-    if not per_gpu:  # without `fast` the loaders need the cores
-        may_share = gpus and all(job.is_fast for job in jobs)
-        per_gpu = max(min(_MOST_PER_GPU, min(cores // 2, memory // _MNIST_JOB) // len(gpus)), 1) if may_share else 1
-    need = max(_memory_needed(dataset) for dataset in {job.flags.get("dataset", "RotatedDigits") for job in jobs})
-    need = max(need, _MNIST_JOB * any(job.is_own_training for job in jobs))  # as for ResNet-18
-    own = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    threads = int(own) if own.isdecimal() else 0
-    count = min(wanted or len(gpus) * per_gpu or max(min(cores // (threads or 1), memory // need), 1), len(jobs))
-    share = max(cores // count, 1)
-    return [Slot(threads or share, share, gpus[i % len(gpus)] if gpus else None) for i in range(count)]
+    wanted_jobs = _count_in("DAERM_JOBS")
+    wanted_per_gpu = _count_in("DAERM_JOBS_PER_GPU")
+    wanted_threads = _wanted_threads()
+    if wanted_jobs:
+        count = wanted_jobs
+    elif gpus:
+        count = len(gpus) * (wanted_per_gpu or _jobs_per_gpu(jobs, len(gpus), cores, memory))
+    else:
+        by_cores = cores // (wanted_threads or 1)
+        by_memory = memory // max(job.needs.memory for job in jobs)
+        count = max(min(by_cores, by_memory), 1)
+    count = min(count, len(jobs))
+
+    cores_each = max(cores // count, 1)
+    slots = []
+    for number in range(count):
+        gpu = gpus[number % len(gpus)] if gpus else None
+        slots.append(Slot(wanted_threads or cores_each, cores_each, gpu))
+    return slots
 
 
-def _count(variable: str) -> int:
+def _jobs_per_gpu(jobs: list[Command], gpu_count: int, cores: int, memory: int) -> int:
+    if not all(job.is_fast for job in jobs):
+        return 1  # without `fast` the loaders need the cores
+    host_limit = min(cores // _CORES_PER_FAST_JOB, memory // MEDIUM_JOB)
+    return max(min(host_limit // gpu_count, _MOST_JOBS_PER_GPU), 1)
+
+
+def _count_in(variable: str) -> int | None:
     text = os.environ.get(variable)
-    if text and not (text.isdecimal() and int(text) > 0):
+    if not text:
+        return None
+    if not text.isdecimal() or int(text) < 1:
         raise DaermError(f"{variable} must be a number of jobs, 1 or more, not {text!r}.")
-    return int(text or 0)
+    return int(text)
 
 
-def _memory_needed(dataset: str) -> int:
-    entry = catalog.entries().get(dataset)
-    if dataset in ("RotatedDigits", "Debug28") or (entry and entry.small):
-        return _SMALL_JOB
-    return _MNIST_JOB if dataset.endswith("MNIST") else _LARGE_JOB
-
-
-def gpus_here() -> dict[str, int]:
-    """Each GPU's name for CUDA_VISIBLE_DEVICES, and its memory."""
-    if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))):
-        return {}
-    # Asked in another process: once this one has touched CUDA, its forks cannot.
-    code = "import torch.cuda as c; print([c.get_device_properties(i).total_memory for i in range(c.device_count())])"
-    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    memory = json.loads(printed.splitlines()[-1])
-    visible = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
-    return dict(zip(visible or map(str, range(len(memory))), memory))
+def _wanted_threads() -> int | None:
+    """OMP_NUM_THREADS may list a number for each level of nesting. The first is torch's."""
+    first = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return int(first) if first.isdecimal() else None

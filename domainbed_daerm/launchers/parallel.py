@@ -4,28 +4,35 @@ Jobs are forked from the scheduler, so imports are paid once. It is a new proces
 caller could inherit its threads or CUDA state, and hang.
 """
 
+import dataclasses
 import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 
 from ..core.errors import DaermError
 from .commands import Command
+from .request import Request
+
+_INTERRUPTED = 130  # the shell's exit code for Ctrl-C
 
 
-def launch(jobs: list[Command]) -> None:
+def launch(jobs: list[Command], preload: Callable[[], None] | None = None) -> None:
+    """Run the jobs on this machine, and exit non-zero if any fails. `preload` runs once, before they are forked."""
     if not hasattr(os, "fork"):
         raise DaermError("It needs Linux or macOS. Use --command_launcher local.")
-    request = json.dumps({"commands": [job.line for job in jobs], "path": sys.path, "parent": os.getpid()})
-    command = [sys.executable, "-m", f"{__package__}.scheduler"]
+    preload_name = f"{preload.__module__}:{preload.__name__}" if preload else None
+    request = Request(jobs, [str(folder) for folder in sys.path], os.getpid(), preload_name)
+    command = [sys.executable, "-m", f"{__package__}.scheduler_process"]
     sys.stdout.flush()
-    # In a session of its own, so that one Ctrl-C reaches it once, from here.
+    # The scheduler gets a session of its own, so that one Ctrl-C reaches it once, from here.
     with subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True) as scheduler:
         try:
-            scheduler.communicate(request)
+            scheduler.communicate(json.dumps(dataclasses.asdict(request)))
         except KeyboardInterrupt:
             scheduler.terminate()
             scheduler.wait()
-            raise SystemExit(130) from None
-    if scheduler.returncode:
+            raise SystemExit(_INTERRUPTED) from None
+    if scheduler.returncode != 0:
         raise SystemExit(1)

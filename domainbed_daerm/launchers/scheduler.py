@@ -1,225 +1,173 @@
-"""The process behind the `parallel` launcher. It imports DomainBed once, then forks each job."""
+"""The `parallel` launcher's queue: which job starts next and where, and which runs again."""
 
 import collections
-import functools
-import gc
-import json
 import os
 import re
-import runpy
 import shutil
 import signal
-import subprocess
-import sys
-import tempfile
-import threading
 import time
-import traceback
+import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
 
-import torch
 from tqdm import tqdm
 
-from ..core.errors import DaermError
-from ..core.processes import end_with_parent, reuse_freed_memory, usable_cores, usable_memory
 from ..core.progress import progress
-from ..method.algorithms.registry import registered
-from ..plugin.registration import register
-from ..plugin.sizing import rows_per_step
 from .attempt import Attempt
 from .cards import Cards
-from .commands import LOG_NAME, Command, how_to_go_on, in_two_waves, last_error, log_tail, report_failures
-from .machine import Slot, gpus_here, slots_for
+from .commands import Command
+from .failures import LOG_NAME, Failure, last_error, log_tail
+from .forking import STOP_SIGNALS, fork_job, kill_group
+from .machine import Slot
+from .waves import in_two_waves
 
 _OUT_OF_MEMORY = re.compile("out of memory|not enough memory|_ALLOC_FAILED")
+_POLL_SECONDS = 0.02
 
 
 @dataclass
 class _Running:
+    job: Command
     attempt: Attempt
     slot: Slot
     log: Path
-    has_shared: bool = False  # its GPU, at any time
+    peak_file: Path
+    has_shared_gpu: bool = False  # at any time since it began
 
 
 class Scheduler:
+    """Runs jobs in the slots until all are over, or it is told to stop.
+
+    Parameters
+    ----------
+    cards
+        Says which jobs may share a GPU.
+    scratch
+        A folder for files that need not outlast the launch.
+    parent
+        The id of the process that launched the jobs. They are stopped when it is gone.
+    """
+
     def __init__(self, jobs: list[Command], slots: list[Slot], cards: Cards, scratch: Path, parent: int) -> None:
-        first, second = in_two_waves([job for job in jobs if not job.is_done()])
-        self.waiting = collections.deque(first + second)
-        self.free, self.cards, self.scratch, self.parent = slots, cards, scratch, parent
-        self.running: dict[int, _Running] = {}
-        self.failures: list[tuple[Command, str]] = []
-        self.retried: set[Command] = set()
-        self.stopping = False
+        first_wave, second_wave = in_two_waves([job for job in jobs if not job.is_done()])
+        self.failures: list[Failure] = []
+        self._waiting = collections.deque(first_wave + second_wave)
+        self._running: dict[int, _Running] = {}  # by process id
+        self._retried: set[Command] = set()
+        self._free_slots = list(slots)
+        self._cards = cards
+        self._scratch = scratch
+        self._parent = parent
+        self._was_told_to_stop = False
+
+    @property
+    def has_jobs_left(self) -> bool:
+        """Whether any job is waiting or running."""
+        return bool(self._waiting or self._running)
 
     def run(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda *_: setattr(self, "stopping", True))
+        """Run the jobs. Those that fail are added to `failures`."""
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._stop)
         tqdm.monitor_interval = 0  # its thread could hold a lock at the moment of a fork
+        total = len(self._waiting)
         try:
-            with progress(None, f"Jobs ({len(self.free)} at a time)", total=len(self.waiting), smoothing=0.1) as bar:
-                while (self.waiting or self.running) and not self.stopping and os.getppid() == self.parent:
-                    while self.waiting and (slot := self._slot_for(self.waiting[0])):
-                        bar.update(not self._start(self.waiting.popleft(), slot))
-                    pid, status = os.waitpid(-1, os.WNOHANG) if self.running else (0, 0)
-                    if pid in self.running:
-                        bar.update(self._finish(pid, os.waitstatus_to_exitcode(status)))
+            with progress(None, f"Jobs ({len(self._free_slots)} at a time)", total=total, smoothing=0.1) as bar:
+                while self.has_jobs_left and not self._must_stop():
+                    self._start_all_that_fit()
+                    self._wait_briefly_for_an_end()
+                    jobs_over = total - len(self._waiting) - len(self._running)
+                    if jobs_over > bar.n:
                         bar.set_postfix(failed=len(self.failures), refresh=False)
-                    else:
-                        time.sleep(0.02)
+                        bar.update(jobs_over - bar.n)
         finally:
-            self._abandon()
+            self._abandon_the_rest()
 
-    def _on(self, gpu: str | None) -> list[_Running]:
-        return [running for running in self.running.values() if gpu is not None and running.slot.gpu == gpu]
+    def _stop(self, *_: object) -> None:
+        self._was_told_to_stop = True
+
+    def _must_stop(self) -> bool:
+        return self._was_told_to_stop or os.getppid() != self._parent
+
+    def _start_all_that_fit(self) -> None:
+        """No job overtakes the first in line, or that one might never get a whole card."""
+        while self._waiting:
+            slot = self._slot_for(self._waiting[0])
+            if slot is None:
+                return
+            self._start(self._waiting.popleft(), slot)
 
     def _slot_for(self, job: Command) -> Slot | None:
-        """On the emptiest card that takes it. Later jobs wait behind it, or it might never get a whole card."""
-        slots = sorted(self.free, key=lambda slot: len(self._on(slot.gpu)))
-        return next((s for s in slots if self.cards.admits(s.gpu, job, [r.attempt.job for r in self._on(s.gpu)])), None)
+        """A free slot on the emptiest card that admits the job."""
+        for slot in sorted(self._free_slots, key=lambda slot: len(self._running_on(slot.gpu))):
+            others = [running.job for running in self._running_on(slot.gpu)]
+            if self._cards.admits(slot.gpu, job, others):
+                return slot
+        return None
 
-    def _start(self, job: Command, slot: Slot) -> bool:
-        if not (attempt := Attempt(job)).begin():
-            return False
-        log = job.folder / LOG_NAME if job.folder else self.scratch / f"{time.monotonic_ns()}.log"
-        self.free.remove(slot)
-        scheduler = os.getpid()
-        pid = os.fork()
-        if pid == 0:
-            _be_the_job(job, slot, log, scheduler, self.scratch)
-        with suppress(OSError):
-            os.setpgid(pid, pid)  # the child does this too; whichever is first closes the race with a kill
-        self.running[pid] = _Running(attempt, slot, log)
-        for running in (sharing := self._on(slot.gpu)):
-            running.has_shared |= len(sharing) > 1
-        return True
+    def _running_on(self, gpu: str | None) -> list[_Running]:
+        if gpu is None:
+            return []
+        return [running for running in self._running.values() if running.slot.gpu == gpu]
 
-    def _finish(self, pid: int, code: int) -> int:
-        """Returns 1 if the job is over, or 0 if it will run again."""
-        ended = self.running.pop(pid)
-        job = ended.attempt.job
-        _kill_group(pid)  # its loader workers
+    def _start(self, job: Command, slot: Slot) -> None:
+        attempt = Attempt(job)
+        if not attempt.begin():
+            return
+        stem = uuid.uuid4().hex
+        log = job.folder / LOG_NAME if job.folder else self._scratch / f"{stem}.log"
+        peak_file = self._scratch / f"{stem}.peak"
+        self._free_slots.remove(slot)
+        pid = fork_job(job, slot, log, peak_file)
+        self._running[pid] = _Running(job, attempt, slot, log, peak_file)
+        on_this_gpu = self._running_on(slot.gpu)
+        if len(on_this_gpu) > 1:
+            for running in on_this_gpu:
+                running.has_shared_gpu = True
+
+    def _wait_briefly_for_an_end(self) -> None:
+        if not self._running:
+            return
+        pid, status = os.waitpid(-1, os.WNOHANG)
+        if pid not in self._running:
+            time.sleep(_POLL_SECONDS)
+            return
+        ended = self._running.pop(pid)
+        kill_group(pid)  # its loader workers
         ended.attempt.end()
-        self.free.append(ended.slot)
-        if code == 0 or job.is_done():
-            with suppress(OSError, ValueError):
-                self.cards.measured(job, int((self.scratch / f"{pid}.peak").read_text()))
-            return 1
-        if ended.has_shared and _OUT_OF_MEMORY.search(log_tail(ended.log)):
-            self.cards.alone.add(job)
-            self.waiting.append(job)
-            return 0
-        # A signal, such as that for lack of memory, may not come again. An exception would.
-        if code < 0 and job not in self.retried:
-            self.retried.add(job)
-            self.waiting.append(job)
-            return 0
-        cause = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
-        with suppress(OSError):
-            if shutil.disk_usage(ended.log.parent).free == 0:  # then the log could not take the error
-                cause += ", on a full disk"
-        self.failures.append((job, f"{cause}: {last_error(ended.log)}".rstrip(": ")))
-        return 1
+        self._free_slots.append(ended.slot)
+        self._judge(ended, os.waitstatus_to_exitcode(status))
 
-    def _abandon(self) -> None:
-        for pid, running in self.running.items():
-            _kill_group(pid)
+    def _judge(self, ended: _Running, exit_code: int) -> None:
+        """A job that has ended has succeeded, goes back into the queue, or has failed. A signal's code is negative."""
+        job = ended.job
+        if exit_code == 0 or job.is_done():
+            with suppress(OSError, ValueError):  # a job on the CPU leaves no peak
+                self._cards.measured(job, int(ended.peak_file.read_text()))
+        elif ended.has_shared_gpu and _OUT_OF_MEMORY.search(log_tail(ended.log)):
+            self._cards.keep_alone(job)
+            self._waiting.append(job)
+        elif exit_code < 0 and job not in self._retried:
+            # A signal, such as that for lack of memory, may not come again. An exception would.
+            self._retried.add(job)
+            self._waiting.append(job)
+        else:
+            self.failures.append((job, _cause_of_failure(exit_code, ended.log)))
+
+    def _abandon_the_rest(self) -> None:
+        for pid, running in self._running.items():
+            kill_group(pid)
             os.waitpid(pid, 0)
             running.attempt.end()
-        for job in self.waiting:
+        for job in self._waiting:
             job.release()
 
 
-def _kill_group(pid: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
-
-
-def _be_the_job(job: Command, slot: Slot, log: Path, scheduler: int, scratch: Path) -> NoReturn:
-    code = 1
-    try:
-        os.setpgid(0, 0)
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, signal.SIG_DFL)
-        end_with_parent(scheduler, whole_group=True)
-        log.parent.mkdir(parents=True, exist_ok=True)
-        output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        os.dup2(output, 1)
-        os.dup2(output, 2)
-        os.environ.update(slot.environment())
-        code = _run(job, slot)
-    except SystemExit as stop:
-        code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        with suppress(Exception):
-            if torch.cuda.is_initialized() and (peak := torch.cuda.max_memory_reserved()):
-                (scratch / f"{os.getpid()}.peak").write_text(str(peak))
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(Exception):
-                stream.flush()
-        os._exit(code)
-
-
-def _run(job: Command, slot: Slot) -> int:
-    # macOS's system libraries do not survive a fork, nor does CUDA if an import has touched it.
-    can_stay = sys.platform == "linux" and (slot.gpu is None or _sees_one_gpu())
-    if job.call is None or not can_stay:
-        code = subprocess.call(job.shell_command, shell=True)
-        if code < 0 or code == 128 + signal.SIGKILL:  # the second is how a shell reports a killed child
-            os.kill(os.getpid(), abs(code) % 128)
-        return code
-    torch.set_num_threads(slot.threads)
-    reuse_freed_memory()
-    sys.argv = list(job.call)
-    runpy.run_module(job.call[0], run_name="__main__", alter_sys=True)
-    return 0
-
-
-def _sees_one_gpu() -> bool:
-    try:
-        torch.cuda.init()
-    except (RuntimeError, AssertionError):
-        return False
-    return torch.cuda.device_count() == 1
-
-
-def main() -> None:
-    request = json.load(sys.stdin)
-    sys.path[:] = request["path"]
-    jobs = [Command(command) for command in request["commands"]]
-    try:
-        # Until the scheduler takes over, a stop must still hand the empty folders back.
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped before any job began."))
-        gpus = gpus_here()
-        slots = slots_for(jobs, list(gpus), usable_cores(), usable_memory())
-        registered()  # a module of the user's that does not import stops the launch here, and not each job
-        if any(job.arguments for job in jobs):
-            register()
-    except BaseException as error:
-        for job in jobs:
-            job.release()
-        if isinstance(error, DaermError):
-            sys.exit(f"parallel launcher: {error}")
-        raise
-    for thread in set(threading.enumerate()) - {threading.current_thread()}:
-        thread.join(2)  # wilds looks for updates in one, and a fork would inherit the locks that it holds
-    gc.freeze()  # or each job's collector would touch, and so copy, every page of the imports
-    with tempfile.TemporaryDirectory() as scratch:
-        cards = Cards(
-            {} if os.environ.get("DAERM_JOBS") else gpus,
-            functools.cache(lambda job: rows_per_step(job.flags) if job.arguments else 1),
-        )
-        scheduler = Scheduler(jobs, slots, cards, Path(scratch), request["parent"])
-        scheduler.run()
-    if scheduler.waiting or scheduler.running:
-        sys.exit(f"Stopped. Finished jobs are kept: {how_to_go_on(jobs[0])}.")
-    report_failures(scheduler.failures, len(jobs))
-
-
-if __name__ == "__main__":
-    main()
+def _cause_of_failure(exit_code: int, log: Path) -> str:
+    cause = f"killed by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"exit code {exit_code}"
+    with suppress(OSError):
+        if shutil.disk_usage(log.parent).free == 0:  # then the log could not take the error
+            cause += ", on a full disk"
+    error = last_error(log)
+    return f"{cause}: {error}" if error else cause

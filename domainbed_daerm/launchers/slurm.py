@@ -5,145 +5,140 @@ given a GPU while the pretraining that it needs is still under way. Where the cl
 than there are jobs, each task runs several.
 """
 
+import importlib.util
 import os
 import re
 import shutil
-import subprocess
-import sys
 import time
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..core.errors import DaermError
-from ..core.progress import progress
+from . import slurm_cluster
 from .attempt import Attempt
-from .commands import LOG_NAME, Command, in_two_waves, last_error, report_failures
+from .commands import Command
+from .failures import LOG_NAME, Failure, last_error, report_failures
+from .slurm_arrays import Array, Task, split_into_arrays
 from .slurm_config import SlurmConfig
 from .slurm_task import SlurmTask
 
-_DEFAULT_ARRAY_LIMIT = 1001
-_TOO_MANY = re.compile(r"Submit\w*Limit|MaxSubmit|job submit limit", re.I)  # an account's or a QOS's limit
-Submitted = list[tuple[list[Command], Any]]  # each task's jobs, and its handle
+_QUEUE_LIMIT_ERROR = re.compile(r"Submit\w*Limit|MaxSubmit|job submit limit", re.IGNORECASE)
+_REQUEUES_PER_JOB = 3  # a generous bound for submitit, since a task gives up on a slow job by itself
+
+
+@dataclass(frozen=True)
+class _QueuedTask:
+    jobs: Task
+    slurm_id: str  # such as 1234_5, for task 5 of array 1234
+    log: Path
 
 
 def launch(jobs: list[Command]) -> None:
+    """Submit the jobs. With the option `wait`, also wait for them, and exit non-zero if any fails."""
     config = SlurmConfig.from_environment()
-    try:
-        import submitit  # noqa: F401
-    except ImportError as error:
-        raise DaermError("It needs submitit. Install this package's [slurm] extra.") from error
+    if importlib.util.find_spec("submitit") is None:
+        raise DaermError("It needs submitit. Install this package's [slurm] extra.")
     if not shutil.which("sbatch"):
         raise DaermError("There is no sbatch on PATH. Run the sweep on the cluster's login node.")
-    # DomainBed's collect_results passes over a folder that has no results.jsonl.
-    logs = ((jobs[0].folder or Path("job")).parent / "slurm_logs").absolute()
-    shown = subprocess.run(["scontrol", "show", "config"], capture_output=True, text=True).stdout
-    room, submitted = min(config.max_queued or _room(shown), len(jobs)), Submitted()
+    # The logs can lie among the runs, since collect_results passes over a folder that has no results.jsonl.
+    sweep_folder = jobs[0].folder.parent if jobs[0].folder else Path()
+    submission = _Submission(config, (sweep_folder / "slurm_logs").absolute())
     try:
-        while not _submit(
-            split_into_arrays(jobs, config.array_size or _array_limit(shown), room), config, logs, submitted
-        ):
-            _cancel(submitted)
-            if (room := room // 2) == 0:
-                raise DaermError("Your account admits no more jobs. Launch again when some have ended.")
-            print(f"Your account admits fewer jobs than that. Trying {room} tasks.")
-            time.sleep(2)  # for the cancelled ones to leave the queue
-        packed = f" in {len(submitted)} tasks" if len(submitted) < len(jobs) else ""
-        print(
-            f"Submitted {len(jobs)} jobs{packed} as Slurm jobs {', '.join(_ids(submitted))}. Their logs are in {logs}."
-        )
+        submission.submit(jobs)
         if config.wait:
-            _wait(submitted)
+            slurm_cluster.wait_for({task.slurm_id for task in submission.tasks})
     except (KeyboardInterrupt, RuntimeError) as error:
-        _cancel(submitted)
+        submission.cancel()
         cause = f"Slurm refused: {error.__cause__ or error}" if isinstance(error, RuntimeError) else "Interrupted"
         raise DaermError(
             f"{cause.strip()}\nAll of this launch's jobs are cancelled; finished ones are kept."
         ) from error
     if config.wait:
-        failed = [(job, handle) for task, handle in submitted for job in task if not _succeeded(job, handle)]
-        for attempt in (Attempt(job) for job, _ in failed):
-            if attempt.begin():  # sets aside the records of one that was killed outright
-                attempt.end()
-        report_failures([(job, _error_of(job, handle)) for job, handle in failed], len(jobs))
+        report_failures(_failures_in(submission.tasks), len(jobs))
 
 
-def split_into_arrays(jobs: list[Command], limit: int, room: int) -> list[list[list[Command]]]:
-    """Arrays of at most `limit` tasks, and at most `room` tasks in all. A task is a list of jobs."""
-    first, second = in_two_waves(jobs)
-    waves = [first, second] if second and room > 1 else [first + second]
-    size = next(size for size in range(1, len(jobs) + 1) if sum(-(-len(wave) // size) for wave in waves) <= room)
-    tasks = [[wave[start::count] for start in range(count)] for wave in waves for count in [-(-len(wave) // size)]]
-    return [wave[start : start + limit] for wave in tasks for start in range(0, len(wave), limit)]
+class _Submission:
+    """The tasks that one launch has put into the queue."""
 
+    def __init__(self, config: SlurmConfig, logs: Path) -> None:
+        self.config = config
+        self.logs = logs
+        self.tasks: list[_QueuedTask] = []
+        self.array_ids: list[str] = []
 
-def _submit(arrays: list[list[list[Command]]], config: SlurmConfig, logs: Path, submitted: Submitted) -> bool:
-    """Adds to `submitted`. False if that ran into a limit on queued jobs, which only sbatch is sure to know."""
-    from submitit import SlurmExecutor
+    def submit(self, jobs: list[Command]) -> None:
+        """Queue all jobs, in fewer tasks each time that sbatch refuses so many."""
+        array_limit = self.config.array_size or slurm_cluster.array_limit()
+        room = min(self.config.max_queued or slurm_cluster.room_in_queue(), len(jobs))
+        while not self._try_to_submit(split_into_arrays(jobs, array_limit, room)):
+            self.cancel()
+            room //= 2
+            if room == 0:
+                raise DaermError("Your account admits no more jobs. Launch again when some have ended.")
+            print(f"Your account admits fewer jobs than that. Trying {room} tasks.")
+            time.sleep(2)  # for the cancelled ones to leave the queue
+        packed = f" in {len(self.tasks)} tasks" if len(self.tasks) < len(jobs) else ""
+        ids = ", ".join(self.array_ids)
+        print(f"Submitted {len(jobs)} jobs{packed} as Slurm jobs {ids}. Their logs are in {self.logs}.")
 
-    for array in arrays:
-        executor = SlurmExecutor(logs, max_num_timeout=3 * len(array[0]))  # a task gives up on a job by itself
-        executor.update_parameters(**config.parameters())
-        if submitted:
-            executor.update_parameters(dependency=f"afterany:{_array_id(submitted[-1][1])}")
-        tasks = (SlurmTask([job.line for job in task], os.getcwd(), config.cpus, config.time_min) for task in array)
+    def cancel(self) -> None:
+        """Take all tasks out of the queue."""
+        slurm_cluster.cancel(self.array_ids)
+        self.tasks = []
+        self.array_ids = []
+
+    def _try_to_submit(self, arrays: list[Array]) -> bool:
+        """False if that ran into an account's or a QOS's limit on queued jobs, which only sbatch is sure to know."""
         try:
-            with executor.batch():
-                handles = [executor.submit(task) for task in tasks]
+            for array in arrays:
+                self._submit_array(array)
         except RuntimeError as error:
-            if _TOO_MANY.search(f"{error} {error.__cause__}"):
+            if _QUEUE_LIMIT_ERROR.search(f"{error} {error.__cause__}"):
                 return False
             raise
-        submitted += zip(array, handles)
-    return True
+        return True
+
+    def _submit_array(self, array: Array) -> None:
+        from submitit import SlurmExecutor
+
+        config = self.config
+        executor = SlurmExecutor(self.logs, max_num_timeout=_REQUEUES_PER_JOB * len(array[0]))
+        executor.update_parameters(**config.parameters())
+        if self.array_ids:
+            executor.update_parameters(dependency=f"afterany:{self.array_ids[-1]}")
+        handles = []
+        with executor.batch():
+            for task in array:
+                lines = [job.line for job in task]
+                handles.append(executor.submit(SlurmTask(lines, os.getcwd(), config.cpus, config.time_min)))
+        self.array_ids.append(handles[0].job_id.split("_")[0])
+        self.tasks += [_QueuedTask(task, handle.job_id, handle.paths.stdout) for task, handle in zip(array, handles)]
 
 
-def _cancel(submitted: Submitted) -> None:
-    if submitted:
-        subprocess.run(["scancel", *reversed(_ids(submitted))], check=False)
-    submitted.clear()
+def _failures_in(tasks: list[_QueuedTask]) -> list[Failure]:
+    failures = []
+    for task in tasks:
+        for job in task.jobs:
+            if not _succeeded(job, task):
+                _set_records_aside(job)
+                failures.append((job, _error_of(job, task)))
+    return failures
 
 
-def _room(config: str) -> int:
-    """How many more tasks the cluster admits. Past that, sbatch waits in silence. Ended ones count for a while."""
-    listing = ["squeue", "--noheader", "--all", "--array", "--states=all", "--format=%i"]
-    most = int(next(iter(re.findall(r"MaxJobCount\s*=\s*(\d+)", config)), 10_000))
-    room = most - len(subprocess.run(listing, capture_output=True, text=True).stdout.split())
-    if room < 2:
-        raise DaermError(f"The cluster holds its limit of {most} jobs (MaxJobCount). Launch again in some minutes.")
-    return room * 3 // 4  # others need some, and squeue may hide theirs
+def _succeeded(job: Command, task: _QueuedTask) -> bool:
+    if job.folder:
+        return job.is_done()
+    return last_error(task.log).endswith("successful completion")  # submitit's last words
 
 
-def _array_limit(config: str) -> int:
-    limits = re.findall(r"(?:MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", config)
-    return max(min(map(int, limits), default=_DEFAULT_ARRAY_LIMIT), 1)
+def _set_records_aside(job: Command) -> None:
+    """A task that was killed outright could not do this itself."""
+    attempt = Attempt(job)
+    if attempt.begin():
+        attempt.end()
 
 
-def _array_id(handle: Any) -> str:
-    return handle.job_id.partition("_")[0]
-
-
-def _ids(submitted: Submitted) -> list[str]:
-    return list(dict.fromkeys(_array_id(handle) for _, handle in submitted))
-
-
-def _wait(submitted: Submitted) -> None:
-    """Asks squeue. submitit asks sacct, and waits for ever for a killed job on a cluster without accounting."""
-    ours, began = {handle.job_id for _, handle in submitted}, time.monotonic()
-    with progress(None, "Tasks", total=len(ours), smoothing=0) as bar:
-        while bar.n < len(ours):
-            time.sleep(min(1 + (time.monotonic() - began) / 60, 60))
-            listing = ["squeue", "--noheader", "--all", "--array", "--format=%i", f"--user={os.getuid()}"]
-            queue = subprocess.run(listing, capture_output=True, text=True)
-            if queue.returncode == 0:
-                bar.update(len(ours - set(queue.stdout.split())) - bar.n)
-            else:
-                print(f"squeue failed, trying again: {queue.stderr.strip()}", file=sys.stderr)
-
-
-def _succeeded(job: Command, handle: Any) -> bool:
-    return job.is_done() if job.folder else last_error(handle.paths.stdout).endswith("successful completion")
-
-
-def _error_of(job: Command, handle: Any) -> str:
-    own = job.folder and last_error(job.folder / LOG_NAME)
-    return f"{own or last_error(handle.paths.stdout) or 'it never started'} (see {handle.paths.stdout})"
+def _error_of(job: Command, task: _QueuedTask) -> str:
+    own_error = last_error(job.folder / LOG_NAME) if job.folder else ""
+    error = own_error or last_error(task.log) or "it never started"
+    return f"{error} (see {task.log})"

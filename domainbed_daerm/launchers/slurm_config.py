@@ -2,19 +2,20 @@
 
 import json
 import os
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..data.readers.text import read_config
-from ..settings.validation import declarations, declare, validated
+from ..settings.validation import Setting, declarations, declare, validated
 
 _PREFIX = "DAERM_SLURM_"
 
 
 @dataclass(frozen=True)
 class SlurmConfig:
+    """What each job asks of the cluster, and how the jobs are queued. docs/sweeps.md lists the options."""
+
     partition: str = ""
     account: str = ""
     qos: str = ""
@@ -32,30 +33,48 @@ class SlurmConfig:
 
     @classmethod
     def from_environment(cls) -> "SlurmConfig":
-        variables = {k.removeprefix(_PREFIX).lower(): v for k, v in os.environ.items() if k.startswith(_PREFIX) and v}
-        file, declared = variables.pop("config", None), declarations(cls)
-        given = read_config(Path(file).expanduser()) if file else {}
+        """The file's options, with those of the environment variables on top."""
+        variables = {}
+        for variable, text in os.environ.items():
+            if variable.startswith(_PREFIX) and text:
+                variables[variable.removeprefix(_PREFIX).lower()] = text
+        file = variables.pop("config", None)
+        options = read_config(Path(file).expanduser()) if file else {}
+        declared = declarations(cls)
         for name, text in variables.items():
-            given[name] = text
-            if name in declared and declared[name].kind is not str:
-                with suppress(ValueError):
-                    given[name] = json.loads(text.lower() if name == "wait" else text)
-        return cls(**validated(given, declared, "Slurm option"))
+            options[name] = _parsed(text, declared.get(name))
+        return cls(**validated(options, declared, "Slurm option"))
 
     def parameters(self) -> dict[str, Any]:
-        """For submitit's SlurmExecutor. A size of 0 leaves the choice to the cluster."""
-        optional = {name: getattr(self, name) for name in ("partition", "account", "qos", "constraint")}
-        optional |= {"gpus_per_node": self.gpus, "mem": self.mem_gb and f"{self.mem_gb}G"}
+        """The arguments of submitit's `SlurmExecutor.update_parameters`."""
         cpus = self.sbatch.get("cpus-per-task") or self.sbatch.get("cpus_per_task") or self.cpus
-        return {
-            **{name: value for name, value in optional.items() if value},
+        parameters = {
             "job_name": "daerm",
             "time": self.time_min,
             "cpus_per_task": self.cpus,
-            # Since Slurm 22.05, srun does not inherit it.
-            "srun_args": [f"--cpus-per-task={cpus}"],
+            "srun_args": [f"--cpus-per-task={cpus}"],  # since Slurm 22.05, srun does not inherit it
             "array_parallelism": self.max_running,
             "setup": self.setup,
             "stderr_to_stdout": True,
             "additional_parameters": {"requeue": True, **self.sbatch},
         }
+        # An empty name, or a size of 0, leaves the choice to the cluster.
+        optional = {
+            "partition": self.partition,
+            "account": self.account,
+            "qos": self.qos,
+            "constraint": self.constraint,
+            "gpus_per_node": self.gpus,
+            "mem": f"{self.mem_gb}G" if self.mem_gb else None,
+        }
+        return parameters | {name: value for name, value in optional.items() if value}
+
+
+def _parsed(text: str, option: Setting | None) -> Any:
+    """A variable's value. Text that does not parse stays text, and validation then says what was expected."""
+    if option is None or option.kind is str:
+        return text
+    try:
+        return json.loads(text.lower() if option.kind is bool else text)
+    except ValueError:
+        return text

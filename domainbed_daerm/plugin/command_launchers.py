@@ -1,15 +1,25 @@
 """Our entries in DomainBed's table of launchers."""
 
 import functools
-import pkgutil
+from collections.abc import Callable
 from types import ModuleType
 
 
-def _launch(name: str, commands: list[str]) -> None:
-    # By name, as an entry point would be: the launchers build on the plugin, and a job never needs them.
-    pkgutil.resolve_name("domainbed_daerm.launchers:launch")(name, commands)
+def extend(module: ModuleType, register: Callable[[], None]) -> None:
+    """Add `parallel` and `slurm` to DomainBed's `command_launchers`. A fork's own launcher of either name stays.
 
-
-def extend(module: ModuleType) -> None:
+    `register` imports DomainBed with the plugin in it, which `parallel` does once for all jobs.
+    """
     for name in ("parallel", "slurm"):
-        module.REGISTRY.setdefault(name, functools.partial(_launch, name))  # a fork's own launcher stays
+        module.REGISTRY.setdefault(name, functools.partial(_launch, name, register))
+
+
+def _launch(launcher: str, register: Callable[[], None], lines: list[str]) -> None:
+    """DomainBed's sweep gives `lines`, which has a shell command for each job."""
+    # These are imported late, because a sweep that uses another launcher never needs them.
+    from ..launchers.launching import launch
+    from .sizing import sized_commands
+
+    jobs = sized_commands(lines)
+    needs_domainbed = any(job.is_domainbed_training for job in jobs)
+    launch(launcher, jobs, preload=register if needs_domainbed else None)

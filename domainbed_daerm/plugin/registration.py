@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from ..core.errors import DaermError
+from . import command_launchers
 from .fit import NEEDS, imported_package, misfit, why_unfit
 from .hook import MODULES
 
@@ -63,8 +64,11 @@ def extend(module: ModuleType) -> None:
 
     # The bridge extends the modules of `lib`, and each other one is extended by our module of the same name.
     # Ours is imported only now, so that a process pays only for the parts of DomainBed that it uses.
-    our_name = "bridge" if name.startswith("lib.") else name
-    import_module(f".{our_name}", __package__).extend(module)
+    if name == "command_launchers":
+        command_launchers.extend(module, register)
+    else:
+        our_name = "bridge" if name.startswith("lib.") else name
+        import_module(f".{our_name}", __package__).extend(module)
     vars(module)["_daerm_spec"] = module.__spec__
 
 

@@ -9,54 +9,90 @@ import pandas as pd
 from ..core.progress import note
 from ..data.sources import is_named
 from ..method.algorithms.registry import registered
+from ..settings.declared import ADAPTIVE, LOOP
 from ..settings.earlier import completed
 from ..settings.reading import Reading
 from ..storage import catalog
 from ..storage.atomic import write_text
+from .datasets import DOMAINBED_FOLDERS, domain_names
 from .rendering import file_stem
-from .tables import domain_names
+from .runs import Run
 from .variants import name_in
 
-_FOLDERS = {"PACS": "PACS", "VLCS": "VLCS", "OfficeHome": "office_home", "DomainNet": "domain_net"}
-_FOLDERS |= {"TerraIncognita": "terra_incognita", "SVIRO": "sviro"}
-_SAME = ("steps", "epochs", "checkpoint_freq", "holdout_fraction", "seed", "trial_seed")
+_COPIED_FLAGS = ("steps", "epochs", "checkpoint_freq", "holdout_fraction", "seed", "trial_seed")
 
 
 def write_configs(records: pd.DataFrame, selected: pd.DataFrame, folder: Path) -> list[Path]:
-    """For each dataset, algorithm and test domain, the winner of the trial with the best validation accuracy."""
-    known, paths = selected["algorithm"].map(name_in).isin(list(registered())), list[Path]()
-    if not known.all():
-        note(f"No configs for {', '.join(sorted(set(selected[~known]['algorithm'])))}, which `daerm train` lacks.")
-    best = selected[known].sort_values("val").drop_duplicates(["dataset", "algorithm", "env"], keep="last")
-    for row in best.sort_values(["dataset", "algorithm", "env"]).itertuples():
-        stem = file_stem(f"{row.dataset}-{row.algorithm}-{domain_names(records, row.dataset)[row.env]}")
-        paths.append(folder / f"{stem}{f'-{len(paths)}' * (folder / f'{stem}.json' in paths)}.json")
-        config = _config(row.record) | {"output_dir": f"runs/{paths[-1].stem}"}
+    """For each dataset, algorithm and test domain, write the winner of the trial with the best validation accuracy."""
+    is_ours = selected["algorithm"].map(name_in).isin(list(registered()))
+    if not is_ours.all():
+        others = sorted(set(selected[~is_ours]["algorithm"]))
+        note(f"No configs for {', '.join(others)}, which `daerm train` lacks.")
+    cell = ["dataset", "algorithm", "env"]
+    winners = selected[is_ours].sort_values("val").drop_duplicates(cell, keep="last")
+
+    paths: list[Path] = []
+    for winner in winners.sort_values(cell).itertuples():
+        domain = domain_names(records, winner.dataset)[winner.env]
+        stem = file_stem(f"{winner.dataset}-{winner.algorithm}-{domain}")
+        if folder / f"{stem}.json" in paths:  # two names may differ only in what a file name cannot hold
+            stem = f"{stem}-{len(paths)}"
+        config = _config(winner.run) | {"output_dir": f"runs/{stem}"}
+        paths.append(folder / f"{stem}.json")
         write_text(paths[-1], json.dumps(config, indent=2) + "\n")
     return paths
 
 
-def _config(record: dict[str, Any]) -> dict[str, Any]:
-    args, hparams = record["args"], dict(completed(record["hparams"]))
-    name, entry = args["dataset"], catalog.entries().get(args["dataset"])
-    config = {"algorithm": args["algorithm"], "test_envs": [f"index:{env}" for env in args["test_envs"]]}
-    config |= {key: args[key] for key in _SAME if args.get(key) is not None} | Reading.among(args).options()
-    if is_named(name) or "env_names" in args:
-        config["data"] = name if is_named(name) else args["data_dir"]
-    elif name in _FOLDERS and args.get("data_dir"):
-        config["data"] = str(Path(args["data_dir"], _FOLDERS[name]))
+def _config(run: Run) -> dict[str, Any]:
+    args = run.args
+    config = {"algorithm": run.algorithm, "test_envs": [f"index:{env}" for env in args["test_envs"]]}
+    config |= {name: args[name] for name in _COPIED_FLAGS if args.get(name) is not None}
+    config |= Reading.among(args).options()
+    data = _data_of(run)
+    if data is None:
+        note(f"`daerm train` cannot read {args['dataset']}, so give that config your own DATA.")
     else:
-        note(f"`daerm train` cannot read {name}, so give that config your own DATA.")
-    if (
-        "resnet50_augmix" in hparams
-        and not hparams.get("backbone")
-        and (name in _FOLDERS or (entry and not entry.small))
-    ):
-        usual = "resnet18.tv_in1k" if hparams.get("resnet18") else "resnet50.tv_in1k"  # DomainBed's own, in timm
-        hparams["backbone"] = "resnet50.ram_in1k" if hparams["resnet50_augmix"] else usual
-    kind = registered()[args["algorithm"]]
-    # A sweep's --hparams reach DomainBed's own classes too, which ignore those of the adaptive algorithms.
-    ignored = ("adaptive",) if kind.name == kind.baseline and "env_names" not in args else ()
-    taken = {key for key, setting in kind.declared().items() if setting.scope not in ignored}
-    taken |= {"bf16"} if hparams.get("fast") else set()
-    return config | {"hparams": {key: value for key, value in sorted(hparams.items()) if key in taken}}
+        config["data"] = data
+    config["hparams"] = _hparams_of(run)
+    return config
+
+
+def _data_of(run: Run) -> str | None:
+    """The DATA that gives `daerm train` the run's dataset."""
+    name = run.args["dataset"]
+    data_dir = run.args.get("data_dir")
+    if not run.is_from_domainbed:
+        return data_dir
+    if is_named(name):
+        return name
+    if name in DOMAINBED_FOLDERS and data_dir:
+        return str(Path(data_dir, DOMAINBED_FOLDERS[name]))
+    return None
+
+
+def _hparams_of(run: Run) -> dict[str, Any]:
+    """Those of the run's settings that `daerm train` takes, and that make it train the same network."""
+    hparams = dict(completed(run.hparams))
+    if _had_domainbeds_resnet(run):
+        hparams["backbone"] = _timm_name_of_resnet(hparams)
+    kind = registered()[run.algorithm]
+    # A sweep's --hparams reach DomainBed's own classes too. They ignore ours, but `daerm train` would not.
+    is_stock_class = run.is_from_domainbed and kind.name == kind.baseline
+    ignored_scopes = (ADAPTIVE, LOOP) if is_stock_class else ()
+    taken = {name for name, setting in kind.declared().items() if setting.scope not in ignored_scopes}
+    if hparams.get("fast"):
+        taken.add("bf16")
+    return {name: value for name, value in sorted(hparams.items()) if name in taken}
+
+
+def _had_domainbeds_resnet(run: Run) -> bool:
+    name = run.args["dataset"]
+    entry = catalog.entries().get(name)
+    has_large_images = name in DOMAINBED_FOLDERS or (entry is not None and not entry.small)
+    return has_large_images and "resnet50_augmix" in run.hparams and not run.hparams.get("backbone")
+
+
+def _timm_name_of_resnet(hparams: dict[str, Any]) -> str:
+    if hparams["resnet50_augmix"]:
+        return "resnet50.ram_in1k"
+    return "resnet18.tv_in1k" if hparams.get("resnet18") else "resnet50.tv_in1k"

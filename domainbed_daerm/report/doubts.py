@@ -1,80 +1,159 @@
 """Runs that must not reach a table unmarked. We pool them as collect_results does, but say so."""
 
 import itertools
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import pandas as pd
-
+from ..core.errors import few
 from ..method.algorithms.registry import registered
 from ..settings.declared import ANY_JOB, DECLARED, names_in
-from .variants import INCIDENTAL, given_in, name_in
+from .datasets import data_path
+from .relevance import used_among
+from .runs import Run
+from .variants import INCIDENTAL, weights_path
 
-JOB = ["dataset", "algorithm", "trial", "test_envs", "draw"]
-_NEVER_SEARCHED = ("freeze_bn", "data_augmentation", "class_balanced", "resnet18", "resnet50_augmix", "vit")
-_FLAGS = ("holdout_fraction", "task", "layout", "columns", "env_names")
-
-
-def doubt_about_run(records: list[dict[str, Any]], is_done: bool) -> str | None:
-    steps, planned = [record["step"] for record in records], records[0]["args"].get("steps")
-    gaps = [b - a for a, b in itertools.pairwise(steps)]
-    if not is_done:
-        return f"is unfinished, and counts up to step {steps[-1]}"
-    every = records[0]["args"].get("checkpoint_freq")
-    every = every if isinstance(every, int) else max(gaps[:1], default=0)
-    is_even = set(gaps[:-1]) <= {every} and all(gap <= every for gap in gaps[-1:])
-    if steps[0] != 0 or not is_even or (isinstance(planned, int) and steps[-1] != planned - 1):
-        return "is marked done but lacks records, as after `delete_incomplete` on a live sweep. Delete it and relaunch"
-    return None
+_NEVER_SEARCHED = ("freeze_bn", "data_augmentation", "class_balanced", "resnet18", "resnet50_augmix", "vit", "dinov2")
+_TASK_FLAGS = ("holdout_fraction", "task", "layout", "columns")
+_BUDGET_FLAGS = ("steps", "epochs")
+# Weights are left out here because their path need not tell: they are compared by digest where that is possible.
+_NOT_COMPARED = INCIDENTAL | {"backbone_weights"}
 
 
-def doubts_about_pooling(runs: pd.DataFrame) -> Iterator[tuple[list[str], str]]:
-    """`runs` has a record of each. Gives the runs concerned, and the reason."""
-    for _, same in runs.groupby(JOB):
-        if len(same) > 1:
-            yield list(same["run"]), f"{' and '.join(same['run'])} are the same job, and are pooled. Keep just one."
-    for (dataset, algorithm), group in runs.groupby(["dataset", "algorithm"]):
-        records = list(group["record"])
-        flags = [f"--{name}" for name in _FLAGS if _differ(r["args"].get(name) for r in records)]
-        if names := flags + _other_settings(algorithm, group):
-            yield (
-                list(group["run"]),
-                f"The runs of {algorithm} on {dataset} differ in {', '.join(names)}, and are pooled.",
-            )
-    firsts = {(row.dataset, row.algorithm): row.record for row in runs.itertuples()}
-    for (dataset, algorithm, baseline), group in runs.groupby(["dataset", "algorithm", "baseline"]):
-        if (theirs := firsts.get((dataset, baseline))) and (names := _unlike(firsts[dataset, algorithm], theirs)):
-            yield (
-                list(group["run"]),
-                f"{algorithm} and its baseline {baseline} on {dataset} differ in {', '.join(names)}.",
-            )
+@dataclass(frozen=True)
+class Doubt:
+    """Why the results that rest on these runs are marked."""
+
+    runs: Sequence[Run]
+    reason: str
 
 
-def _unlike(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
-    """What was given to one of two runs, and makes it another task or budget."""
-    flags = [name for name in ("steps", "epochs", *_FLAGS[:-1]) if ours["args"].get(name) != theirs["args"].get(name)]
-    a, b = (given_in(record["args"]) for record in (ours, theirs))
-    shared = {*names_in(ANY_JOB), *_NEVER_SEARCHED, "batch_size"} - INCIDENTAL
-    return [f"--{name}" for name in flags] + sorted(name for name in shared if a.get(name) != b.get(name))
+def doubts_about_run(run: Run) -> Iterator[Doubt]:
+    """Whether a run that has records has all of them."""
+    if not run.is_done:
+        yield Doubt([run], f"{run.name} is unfinished, and counts up to step {run.records[-1]['step']}.")
+    elif not _has_every_record(run):
+        yield Doubt(
+            [run],
+            f"{run.name} is marked done but lacks records, as after `delete_incomplete` on a live sweep. "
+            "Delete it and relaunch.",
+        )
 
 
-def _other_settings(algorithm: str, runs: pd.DataFrame) -> list[str]:
-    """The settings in which runs differ although no search explains it: as when they are of two releases."""
-    kind, fixed = registered().get(name_in(algorithm)), {*names_in(ANY_JOB), *_NEVER_SEARCHED}
-    fixed |= {name for name, setting in kind.declared().items() if not setting.draw} if kind else set()
+def doubts_about_repeats(runs: Sequence[Run]) -> Iterator[Doubt]:
+    """`runs` are all that were found of one job."""
+    if len(runs) > 1:
+        names = " and ".join(run.name for run in runs)
+        yield Doubt(runs, f"{names} are the same job, and are pooled. Keep just one.")
+
+
+def doubts_about_row(dataset: str, label: str, runs: Sequence[Run]) -> Iterator[Doubt]:
+    """Whether the runs that one row pools were made alike."""
+    flags = [f"--{name}" for name in (*_TASK_FLAGS, "env_names") if _differ(run.args.get(name) for run in runs)]
+    differing = flags + _unexplained_settings(runs)
+    if differing:
+        yield Doubt(runs, f"The runs of {label} on {dataset} differ in {', '.join(differing)}, and are pooled.")
+    paths = _paths_of_unproven_data(runs)
+    if paths:
+        yield Doubt(
+            runs,
+            f"The runs of {label} on {dataset} read {few(paths)}, and are pooled. "
+            "No digest shows that those hold the same data.",
+        )
+
+
+def doubts_about_gain(
+    dataset: str, label: str, runs: Sequence[Run], baseline: str, baseline_runs: Sequence[Run]
+) -> Iterator[Doubt]:
+    """Whether a row and its baseline had the same data, task, network and budget."""
+    if not baseline_runs:
+        return
+    pair = f"{label} and its baseline {baseline} on {dataset}"
+    differing = _unlike(runs[0], baseline_runs[0])
+    if _weights_differ([*runs, *baseline_runs]):
+        differing.append("backbone_weights")
+    if differing:
+        yield Doubt(runs, f"{pair} differ in {', '.join(differing)}.")
+    paths = _paths_of_unproven_data([*runs, *baseline_runs])
+    if paths:
+        yield Doubt(runs, f"{pair} read {few(paths)}. No digest shows that those hold the same data.")
+
+
+def _has_every_record(run: Run) -> bool:
+    """Records come at step 0, then at even intervals, and at the last step."""
+    steps = [record["step"] for record in run.records]
+    planned_steps = run.args.get("steps")
+    if steps[0] != 0 or (isinstance(planned_steps, int) and steps[-1] != planned_steps - 1):
+        return False
+    intervals = [later - earlier for earlier, later in itertools.pairwise(steps)]
+    if not intervals:
+        return True
+    frequency = run.args.get("checkpoint_freq")
+    if not isinstance(frequency, int):
+        frequency = intervals[0]
+    return all(interval == frequency for interval in intervals[:-1]) and intervals[-1] <= frequency
+
+
+def _paths_of_unproven_data(runs: Sequence[Run]) -> set[str]:
+    """The runs' paths, if they have several and digests do not vouch for them all. Else nothing."""
+    paths = {data_path(run) for run in runs}
+    vouched_for = {data_path(run) for run in runs if run.data_digest is not None}
+    known_paths = {path for path in paths if path is not None}
+    if len(known_paths) < 2 or known_paths <= vouched_for:
+        return set()
+    return known_paths
+
+
+def _weights_differ(runs: Sequence[Run]) -> bool:
+    """By digest where the runs have one, and by path where they do not."""
+    digests = {run.weights_digest for run in runs if run.weights_digest is not None}
+    paths = {weights_path(run) for run in runs}
+    vouched_for = {weights_path(run) for run in runs if run.weights_digest is not None}
+    return len(digests) > 1 or (len(paths) > 1 and paths != vouched_for)
+
+
+def _unlike(ours: Run, theirs: Run) -> list[str]:
+    """The flags and settings that give one of two runs another task, network or budget."""
+    flags = [f"--{name}" for name in (*_BUDGET_FLAGS, *_TASK_FLAGS) if ours.args.get(name) != theirs.args.get(name)]
+    shared = {*names_in(ANY_JOB), *_NEVER_SEARCHED, "batch_size"} - _NOT_COMPARED
+    our_given = used_among(ours.given, ours)
+    their_given = used_among(theirs.given, theirs)
+    settings = {name for name in shared - {"backbone"} if our_given.get(name) != their_given.get(name)}
+    # A backbone may also come from a class's defaults, or from the driver.
+    if ours.hparams.get("backbone") != theirs.hparams.get("backbone"):
+        settings.add("backbone")
+    return flags + sorted(settings)
+
+
+def _unexplained_settings(runs: Sequence[Run]) -> list[str]:
+    """The settings in which one row's runs differ although no search explains it, as when they are of two releases."""
+    # DomainBed's records have these two only if they were given.
+    unstated = {name: DECLARED[name].default for name in ("backbone", "image_size")}
+    settings = {run: unstated | used_among(run.hparams, run) for run in runs}
+
+    never_drawn = {*names_in(ANY_JOB), *_NEVER_SEARCHED}
+    kind = registered().get(runs[0].algorithm)
+    if kind is not None:
+        never_drawn |= {name for name, setting in kind.declared().items() if setting.draw is None}
+    differing = _differing_names(list(settings.values())) & never_drawn
+
     # Draw 0 is the defaults in every trial. Any other draw is the same for all test domains of its trial.
-    draws = [group for _, group in runs.groupby([runs["draw"], runs["trial"].where(runs["draw"] > 0, 0)])]
-    differing = set()
-    for group in [runs, *draws]:
-        tables = [
-            {name: DECLARED[name].default for name in ("backbone", "image_size")} | r["hparams"]
-            for r in group["record"]
-        ]
-        names = fixed if group is runs else set().union(*tables)
-        differing |= {name for name in names - INCIDENTAL if _differ(t[name] for t in tables if name in t)}
-    return sorted(differing)
+    by_draw = defaultdict(list)
+    for run in runs:
+        draw = run.args["hparams_seed"]
+        trial = run.args["trial_seed"] if draw > 0 else None
+        by_draw[draw, trial].append(settings[run])
+    for tables in by_draw.values():
+        differing |= _differing_names(tables)
+    return sorted(differing - _NOT_COMPARED)
 
 
-def _differ(values: Any) -> bool:
-    first, *others = [*values] or [None]
-    return any(value != first for value in others)
+def _differing_names(tables: list[dict[str, Any]]) -> set[str]:
+    """A table that lacks a name does not count as differing in it."""
+    names = {name for table in tables for name in table}
+    return {name for name in names if _differ(table[name] for table in tables if name in table)}
+
+
+def _differ(values: Iterable[object]) -> bool:
+    return any(earlier != later for earlier, later in itertools.pairwise(values))

@@ -1,51 +1,84 @@
 """Why a cell is empty, or rests on fewer jobs than its neighbours."""
 
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
 
 import pandas as pd
 
-from .doubts import JOB
-from .records import Sweep
+from .datasets import domain_names
+from .fixed_splits import has_fixed_split
+from .runs import Run
 from .selection import Method
+from .sweep import JobKey, Sweep
+from .tables import Table
 
-_LISTED = 6
+_MOST_LISTED = 6
 
 
-def gaps(sweep: Sweep, selected: pd.DataFrame, method: Method, names_of: Callable[[str], list[str]]) -> list[list[Any]]:
+def gaps_table(sweep: Sweep, selected: pd.DataFrame, method: Method) -> Table:
     """A cell is expected to have every trial and draw that occurs anywhere on its dataset."""
-    finished = set(sweep.records[sweep.records["done"]][JOB].itertuples(index=False, name=None))
-    known = pd.DataFrame(list(finished | sweep.failures.keys()), columns=JOB)
-    filled = set(selected[["dataset", "algorithm", "env"]].itertuples(index=False, name=None))
-    rows = []
-    for dataset in sorted(set(known["dataset"])):
-        jobs = known[known["dataset"] == dataset]
-        if dataset not in set(sweep.records["dataset"]):
-            example = next(text for job, text in sweep.failures.items() if job[0] == dataset)
-            rows.append([dataset, "all", "all", "empty", f"No job wrote a record: {example}"])
+    rows: list[list[str]] = []
+    for dataset in sorted({job.dataset for job in sweep.jobs.values()}):
+        jobs = {run: job for run, job in sweep.jobs.items() if job.dataset == dataset}
+        if not any(run.records for run in jobs):
+            example = next(iter(jobs))
+            rows.append([dataset, "all", "all", "empty", f"No job wrote a record: {example.name} {example.fate()}"])
             continue
-        if method.needs_pairs and not any(len(envs) == 2 for envs in jobs["test_envs"]):
-            reason = "Needs the jobs with two test domains. Launch the sweep without --single_test_envs."
-            rows.append([dataset, "all", "all", "empty", reason])
+        if all(has_fixed_split(run) for run in jobs):
             continue
-        names = names_of(dataset)
-        grid = list(itertools.product(sorted(set(jobs["trial"])), sorted(set(jobs["draw"]))))
-        for algorithm, env in itertools.product(sorted(set(jobs["algorithm"])), range(len(names))):
-            partners = range(len(names)) if method.needs_pairs else [env]
-            needed = [(dataset, algorithm, t, tuple(sorted({env, p})), d) for t, d in grid for p in partners]
-            missing, has_result = ([job for job in needed if job not in finished], (dataset, algorithm, env) in filled)
-            if missing or not has_result:
-                reason = _describe(missing, len(needed), sweep) if missing else "Its jobs share no step, or repeat one."
-                rows.append([dataset, algorithm, names[env], "incomplete" if has_result else "empty", reason])
-    return rows
+        names = domain_names(sweep.records, dataset)
+        if method.needs_pairs and not any(run.is_pair for run in jobs):
+            rows.append([dataset, "all", "all", "empty", _why_no_pairs(list(jobs), len(names))])
+        else:
+            rows += _gaps_in_cells(jobs, names, selected[selected["dataset"] == dataset], method)
+    header = ["Dataset", "Algorithm", "Test domain", "Cell", "Reason and missing jobs"]
+    return Table(f"Empty and incomplete cells, by {method.title}", header, rows)
 
 
-def _describe(missing: list[tuple[Any, ...]], needed: int, sweep: Sweep) -> str:
-    missing = sorted(missing, key=lambda job: job not in sweep.failures)  # those with an error say more
-    listed = [
-        f"trial_seed {job[2]}, hparams_seed {job[4]}, test_envs {list(job[3])} ({sweep.failures.get(job, 'not run')})"
-        for job in missing[:_LISTED]
-    ]
-    more = [f"and {len(missing) - _LISTED} more"] if len(missing) > _LISTED else []
-    return f"{len(missing)} of {needed} jobs are missing: {'; '.join(listed + more)}"
+def _why_no_pairs(runs: list[Run], domain_count: int) -> str:
+    if domain_count < 3:
+        return "Needs three domains or more: one to test on, one to validate on, and one to train on."
+    if any(run.is_from_domainbed for run in runs):
+        return "Needs the jobs with two test domains. Launch the sweep without --single_test_envs."
+    return "Needs a run for each pair of test domains, as DomainBed's sweep makes them."
+
+
+def _gaps_in_cells(
+    jobs: dict[Run, JobKey], names: list[str], selected: pd.DataFrame, method: Method
+) -> Iterator[list[str]]:
+    """The table's rows for one dataset."""
+    finished = {job for run, job in jobs.items() if run.is_done and run.records and not run.validation_envs}
+    failures = {job: f"{run.name} {run.fate()}" for run, job in jobs.items() if not run.is_done}
+    filled = set(zip(selected["algorithm"], selected["env"]))
+    dataset = next(iter(jobs.values())).dataset
+    trials = sorted({job.trial for job in jobs.values()})
+    draws = sorted({job.draw for job in jobs.values()})
+    # `daerm compare` may hold out several domains in the run that it scores on one of them.
+    held_out_with = {env: run.held_out for run in jobs for env in run.scored_envs}
+
+    for algorithm in sorted({job.algorithm for job in jobs.values()}):
+        for env, name in enumerate(names):
+            if method.needs_pairs:
+                held_out = [tuple(sorted({env, second})) for second in range(len(names))]
+            else:
+                held_out = [held_out_with.get(env, (env,))]
+            grid = itertools.product(trials, draws, held_out)
+            needed = [JobKey(dataset, algorithm, trial, test_envs, draw) for trial, draw, test_envs in grid]
+            missing = [job for job in needed if job not in finished]
+            has_result = (algorithm, env) in filled
+            if missing:
+                state = "incomplete" if has_result else "empty"
+                yield [dataset, algorithm, name, state, _describe(missing, len(needed), failures)]
+            elif not has_result:
+                yield [dataset, algorithm, name, "empty", "Its jobs share no step, or repeat one."]
+
+
+def _describe(missing: list[JobKey], needed: int, failures: dict[JobKey, str]) -> str:
+    failed_first = sorted(missing, key=lambda job: job not in failures)  # those with an error say more
+    listed = []
+    for job in failed_first[:_MOST_LISTED]:
+        fate = failures.get(job, "not run")
+        listed.append(f"trial_seed {job.trial}, hparams_seed {job.draw}, test_envs {list(job.test_envs)} ({fate})")
+    if len(missing) > _MOST_LISTED:
+        listed.append(f"and {len(missing) - _MOST_LISTED} more")
+    return f"{len(missing)} of {needed} jobs are missing: {'; '.join(listed)}"

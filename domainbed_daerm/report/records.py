@@ -1,138 +1,110 @@
-"""Reads run folders into pandas."""
+"""Reads a run's records, which are the lines of DomainBed's results.jsonl."""
 
-import ast
 import json
-import re
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from ..core.errors import DaermError
-from .doubts import JOB, doubt_about_run, doubts_about_pooling
-from .variants import labelled
+
+Record = dict[str, Any]
 
 
-@dataclass
-class Sweep:
-    """`records` has a row per record: the JOB columns, `baseline`, `run`, `step`, `done`, `marked`, `record`.
+def read_run(run: Path, warnings: list[str]) -> list[Record]:
+    """The records of the run's last attempt, in the order of their steps.
 
-    `failures` gives, for jobs that began but did not finish, what their logs say. `doubts` says why runs are marked.
+    Parameters
+    ----------
+    run
+        The run's folder.
+    warnings
+        Gets a sentence for each line that is skipped, and for each earlier attempt.
     """
-
-    records: pd.DataFrame
-    failures: dict[tuple[Any, ...], str] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
-
-
-def read_sweep(*folders: Path) -> Sweep:
-    """Each folder is one run, or holds a run in each subfolder."""
-    warnings: list[str] = []
-    found = [(name, run, read_run(run, warnings)) for run, name in _runs_in(folders).items()]
-    known = [(*run, args) for run in found if (args := run[2][0]["args"] if run[2] else _args_in_log(run[1]))]
-    rows, failures, doubts = [], {}, list[tuple[list[str], str]]()
-    for (name, run, records, args), (label, baseline) in zip(known, labelled([run[3] for run in known])):
-        done = (run / "done").exists()
-        rows += [(*_job_of(r["args"] | {"algorithm": label}), baseline, name, r["step"], done, r) for r in records]
-        if not done:
-            failures[_job_of(args | {"algorithm": label})] = f"{name} {_fate(run)}"
-        if records and (doubt := doubt_about_run(records, done)):
-            doubts.append(([name], f"{name} {doubt}."))
-    if empty := [folder for folder in folders if not any(r and folder in (run, run.parent) for _, run, r in found)]:
-        causes = "".join(f"\n  {text}" for text in [*failures.values(), *warnings][:10])
-        message = f"There are no records in {empty[0]} or its subfolders."
-        if not rows:
-            raise DaermError(f"{message} Give a sweep's --output_dir.{causes}")
-        warnings.append(message)
-    table = pd.DataFrame(rows, columns=[*JOB, "baseline", "run", "step", "done", "record"])
-    runs = table.drop_duplicates("run")
-    for dataset, group in runs.groupby("dataset"):
-        if len({env_count(record) for record in group["record"]}) > 1:
-            raise DaermError(f"The runs on {dataset} differ in their number of domains. Report on them separately.")
-    doubts += doubts_about_pooling(runs)
-    marked = table["run"].isin({run for concerned, _ in doubts for run in concerned})
-    return Sweep(table.assign(marked=marked), failures, warnings, [reason for _, reason in doubts])
-
-
-def _runs_in(folders: tuple[Path, ...]) -> dict[Path, str]:
-    """With a name for each. One that is given twice counts once."""
-    runs: dict[Path, Path] = {}
-    for folder in folders:
-        if not folder.is_dir():
-            raise DaermError(f"There is no folder {folder}. Give a sweep's --output_dir.")
-        for run in [folder, *sorted(path for path in folder.iterdir() if path.is_dir())]:
-            runs.setdefault(run.resolve(), run)
-    return {run: run.name if len(folders) == 1 else str(run) for run in runs.values()}
-
-
-def read_run(run: Path, warnings: list[str]) -> list[dict[str, Any]]:
-    """The records of the run's last attempt."""
-    records: list[dict[str, Any]] = []
-    for number, line in _lines(run / "results.jsonl"):
-        record = _parse(line)
+    records: list[Record] = []
+    for number, line in enumerate(_lines_of(run / "results.jsonl"), start=1):
+        if not line.strip():
+            continue
+        record = _parsed(line)
         if record is None:
             warnings.append(f"{run.name}/results.jsonl, line {number}: skipped, since it is torn or is not a record.")
             continue
-        if records and record["step"] <= records[-1]["step"]:
+        if records and not _continues(records[-1], record):
             warnings.append(f"{run.name}/results.jsonl starts again at line {number}. Only the last attempt counts.")
             records = []
         records.append(record)
     return records
 
 
-def env_count(record: dict[str, Any]) -> int:
-    return next(env for env in range(len(record) + 1) if f"env{env}_out_acc" not in record)
+def env_count(record: Record) -> int:
+    """The number of domains in the record's dataset."""
+    count = 0
+    while f"env{count}_out_acc" in record:
+        count += 1
+    return count
 
 
-def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
+def accuracy(record: Record, env: int, split: str) -> float:
+    """The accuracy, from 0 to 1, on a domain's "in" or "out" split. Selection and the tables read scores only here."""
+    return record[f"env{env}_{split}_acc"]
+
+
+def training_envs(record: Record) -> list[int]:
+    """The domains that the run trained on."""
+    return [env for env in range(env_count(record)) if env not in record["args"]["test_envs"]]
+
+
+def names_a_job(args: dict[str, Any]) -> bool:
+    """Whether a record's `args` say which job it is of."""
+    test_envs = args.get("test_envs")
+    if not isinstance(test_envs, list):
+        return False
+    has_names = isinstance(args.get("dataset"), str) and isinstance(args.get("algorithm"), str)
+    numbers = [args.get("trial_seed"), args.get("hparams_seed"), *test_envs]
+    return has_names and all(_is_index(number) for number in numbers)
+
+
+def _lines_of(path: Path) -> list[bytes]:
     try:
-        content = path.read_bytes()
+        return path.read_bytes().splitlines()
     except FileNotFoundError:
-        return
+        return []
     except OSError as error:
         raise DaermError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
-    yield from ((number, line) for number, line in enumerate(content.splitlines(), start=1) if line.strip())
 
 
-def _parse(line: bytes) -> dict[str, Any] | None:
-    with suppress(ValueError, KeyError, TypeError, RecursionError):
+def _parsed(line: bytes) -> Record | None:
+    try:
         record = json.loads(line)
-        dataset, algorithm, trial, test_envs, draw = _job_of(record["args"])
-        count = env_count(record)
-        scores = [record[f"env{env}_{split}_acc"] for env in range(count) for split in ("in", "out")]
-        if (
-            all(type(number) is int and 0 <= number < 2**63 for number in (trial, draw, record["step"], *test_envs))
-            and all(isinstance(name, str) for name in (dataset, algorithm))
-            and max(test_envs, default=0) < count > len(test_envs)
-            and all(type(score) in (int, float) and 0 <= score <= 1 for score in scores)
-            and isinstance(record.setdefault("hparams", {}), dict)
-        ):
-            return record
-    return None
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(record, dict):
+        return None
+    record.setdefault("hparams", {})
+    return record if _is_whole(record) else None
 
 
-def _job_of(args: dict[str, Any]) -> tuple[Any, ...]:
-    test_envs = tuple(sorted(set(args["test_envs"])))
-    return args["dataset"], args["algorithm"], args["trial_seed"], test_envs, args["hparams_seed"]
+def _is_whole(record: Record) -> bool:
+    args = record.get("args")
+    if not isinstance(args, dict) or not names_a_job(args):
+        return False
+    if not isinstance(record["hparams"], dict) or not _is_index(record.get("step")):
+        return False
+    envs = range(env_count(record))
+    if not set(args["test_envs"]) < set(envs):  # at least one domain is trained on
+        return False
+    scores = [record.get(f"env{env}_{split}_acc") for env in envs for split in ("in", "out")]
+    return all(_is_share(score) for score in scores)
 
 
-def _args_in_log(run: Path) -> dict[str, Any] | None:
-    """DomainBed prints a job's arguments before anything can fail."""
-    with suppress(OSError, KeyError, ValueError, SyntaxError, TypeError):
-        args: dict[str, Any] = dict(re.findall(r"^\t(\w+): (.*)$", (run / "out.txt").read_text(errors="replace"), re.M))
-        numbers = [name for name in ("trial_seed", "test_envs", "hparams_seed", "steps") if name in args]
-        args |= {name: ast.literal_eval(args[name]) for name in numbers}
-        return args if _job_of(args) else None
-    return None
+def _is_index(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**63
 
 
-def _fate(run: Path) -> str:
-    with suppress(OSError):
-        text = (run / "err.txt").read_text(errors="replace")
-        if "Traceback" in text:
-            return f"failed with {text.strip().splitlines()[-1]}"
-    return "is still running, or was killed"
+def _is_share(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= 1
+
+
+def _continues(previous: Record, record: Record) -> bool:
+    """DomainBed appends to the file, also when a job starts over or another job is given the same folder."""
+    names = ("dataset", "algorithm", "trial_seed", "hparams_seed", "test_envs")
+    is_same_job = all(record["args"][name] == previous["args"][name] for name in names)
+    return is_same_job and env_count(record) == env_count(previous) and record["step"] > previous["step"]

@@ -1,96 +1,170 @@
 """DomainBed's three ways to choose a draw and a step (Gulrajani and Lopez-Paz, 2021), ties included."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from .records import env_count
-
-Record = dict[str, Any]
-Candidates = list[tuple[float, Record]]  # each with its validation accuracy
+from .records import Record, accuracy, env_count, training_envs
+from .runs import Run
 
 
-def _alone(records: list[Record]) -> list[Record]:
-    return [record for record in records if len(record["args"]["test_envs"]) == 1]
+class Candidate(NamedTuple):
+    """A checkpoint that could be chosen, with its validation accuracy."""
+
+    val: float
+    run: Run
+    record: Record
 
 
-def _others(record: Record, env: int) -> list[int]:
-    return [other for other in range(env_count(record)) if other != env]
+class Choice(NamedTuple):
+    """The checkpoint that was chosen for one trial of one cell. These are the columns of `select`'s table."""
 
-
-def _training_domain(records: list[Record], env: int) -> Candidates:
-    """Every step, by the mean over the training domains' `out` splits."""
-    return [(np.mean([r[f"env{other}_out_acc"] for other in _others(r, env)]), r) for r in _alone(records)]
-
-
-def _oracle(records: list[Record], env: int) -> Candidates:
-    """The last step alone, by the test domain's `out` split."""
-    return [(r[f"env{env}_out_acc"], r) for r in sorted(_alone(records), key=lambda r: r["step"])[-1:]]
-
-
-def _leave_one_out(records: list[Record], env: int) -> Candidates:
-    """Every step, by the mean over the runs that hold out a second domain, on that domain."""
-    candidates = []
-    for step in sorted({record["step"] for record in records}):
-        at_step = [record for record in records if record["step"] == step]
-        pairs = (record for record in at_step if len(record["args"]["test_envs"]) == 2)
-        second = {other: r[f"env{other}_in_acc"] for r in pairs for other in r["args"]["test_envs"] if other != env}
-        alone = _alone(at_step)
-        if len(alone) == 1 and sorted(second) == _others(alone[0], env):
-            candidates.append((np.sum([second[other] for other in sorted(second)]) / len(second), alone[0]))
-    return candidates
+    dataset: str
+    algorithm: str
+    baseline: str | None
+    trial: int
+    env: int
+    draw: int
+    step: int
+    val: float
+    test: float
+    marked: bool
+    run: Run
+    record: Record
 
 
 @dataclass(frozen=True)
 class Method:
+    """A way to select a model.
+
+    Attributes
+    ----------
+    candidates
+        Takes the runs of one draw and trial that hold out a test domain, and that domain.
+    needs_pairs
+        Whether it also reads the runs that hold out a second domain.
+    """
+
     title: str
-    candidates: Callable[[list[Record], int], Candidates]
+    candidates: Callable[[list[Run], int], list[Candidate]]
     needs_pairs: bool = False
 
 
+def training_domain_accuracy(record: Record) -> float:
+    """The mean accuracy on the training domains' `out` splits."""
+    return float(np.mean([accuracy(record, env, "out") for env in training_envs(record)]))
+
+
+def _by_training_domains(runs: list[Run], env: int) -> list[Candidate]:
+    """Every step, by the training domains' `out` splits."""
+    return [Candidate(training_domain_accuracy(record), run, record) for run, record in _scored_on(env, runs)]
+
+
+def _by_test_domain(runs: list[Run], env: int) -> list[Candidate]:
+    """The last step alone, by the test domain's `out` split."""
+    checkpoints = sorted(_scored_on(env, runs), key=lambda checkpoint: checkpoint[1]["step"])
+    return [Candidate(accuracy(record, env, "out"), run, record) for run, record in checkpoints[-1:]]
+
+
+def _by_leaving_one_out(runs: list[Run], env: int) -> list[Candidate]:
+    """Every step, by the mean over the runs that hold out a second domain, each on that domain."""
+    second_scores: dict[int, dict[int, float]] = defaultdict(dict)  # by step, then by the second domain
+    for run in runs:
+        if run.is_pair:
+            (second,) = set(run.held_out) - {env}
+            for record in run.records:
+                second_scores[record["step"]][second] = accuracy(record, second, "in")
+
+    by_step = defaultdict(list)
+    for run, record in _scored_on(env, runs):
+        by_step[record["step"]].append((run, record))
+
+    candidates = []
+    for step in sorted(by_step):
+        run, record = by_step[step][0]
+        scores = second_scores[step]
+        # As in DomainBed, a step counts only if it has one record, and every other domain has validated it.
+        if len(by_step[step]) == 1 and len(scores) == env_count(record) - 1:
+            val = np.sum([scores[second] for second in sorted(scores)]) / len(scores)
+            candidates.append(Candidate(val, run, record))
+    return candidates
+
+
+def _scored_on(env: int, runs: list[Run]) -> list[tuple[Run, Record]]:
+    return [(run, record) for run in runs if env in run.scored_envs for record in run.records]
+
+
+TRAINING_DOMAIN = Method("training-domain validation", _by_training_domains)
 METHODS = {
-    "training-domain": Method("training-domain validation", _training_domain),
-    "leave-one-out": Method("leave-one-domain-out validation", _leave_one_out, needs_pairs=True),
-    "oracle": Method("test-domain validation (oracle)", _oracle),
+    "training-domain": TRAINING_DOMAIN,
+    "leave-one-out": Method("leave-one-domain-out validation", _by_leaving_one_out, needs_pairs=True),
+    "oracle": Method("test-domain validation (oracle)", _by_test_domain),
 }
 
 
 def select(records: pd.DataFrame, method: Method) -> pd.DataFrame:
-    """One row per dataset, algorithm, trial and test `env`: the chosen draw and step, and its `val` and `test`.
+    """Choose a checkpoint for each dataset, algorithm, trial and test domain.
 
-    It is `marked` if any run that the choice was made from is.
+    Parameters
+    ----------
+    records
+        A Sweep's.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each Choice. It is `marked` if any run that the choice was made from is.
     """
-    cell = ["dataset", "algorithm", "trial", "env"]
-    by_env = records.assign(env=records["test_envs"]).explode("env").dropna(subset=["env"])
-    best: dict[tuple[Any, ...], tuple[float, int, Record]] = {}
-    for (*key, draw), group in by_env.groupby([*cell, "draw"]):
-        if candidates := method.candidates(list(group["record"]), int(key[-1])):
-            val, record = max(candidates, key=lambda candidate: candidate[0])  # of equal steps, the first
-            if tuple(key) not in best or val >= best[tuple(key)][0]:  # of equal draws, the last
-                best[tuple(key)] = val, draw, record
-    used = by_env if method.needs_pairs else by_env[by_env["test_envs"].map(len) == 1]
-    marked = set(used[used["marked"]][cell].itertuples(index=False, name=None))
-    rows = [(*key, draw, val, record, key in marked) for key, (val, draw, record) in best.items()]
-    return _as_frame(rows, records)
+    cells = defaultdict(list)
+    for job in records.drop_duplicates("run").itertuples():
+        envs = job.run.held_out if method.needs_pairs and job.run.is_pair else job.run.scored_envs
+        for env in envs:
+            cells[job.dataset, job.algorithm, job.trial, env].append(job)
+
+    choices = []
+    for (dataset, algorithm, _, env), jobs in sorted(cells.items()):
+        winner = _winner([job.run for job in jobs], env, method)
+        if winner is not None:
+            marked = any(job.marked for job in jobs)
+            choices.append(choice_of(winner, dataset, algorithm, jobs[0].baseline, env, marked))
+    return as_table(choices)
 
 
-def select_each_run(records: pd.DataFrame) -> pd.DataFrame:
-    """The same for runs of `daerm train` with no search, which may each hold out several domains."""
-    rows = []
-    for _, run in records.groupby("run"):
-        row = max(run.itertuples(), key=lambda row: row.record["val_acc"])
-        chosen = row.draw, row.record["val_acc"], row.record, row.marked
-        rows += [(row.dataset, row.algorithm, row.trial, env, *chosen) for env in row.test_envs]
-    return _as_frame(rows, records)
+def choice_of(winner: Candidate, dataset: str, algorithm: str, baseline: str | None, env: int, marked: bool) -> Choice:
+    """The winner as a row of `select`'s table, with its accuracy on the test domain `env`."""
+    return Choice(
+        dataset=dataset,
+        algorithm=algorithm,
+        baseline=baseline,
+        trial=winner.run.args["trial_seed"],
+        env=env,
+        draw=winner.run.args["hparams_seed"],
+        step=winner.record["step"],
+        val=winner.val,
+        test=accuracy(winner.record, env, "in"),
+        marked=marked,
+        run=winner.run,
+        record=winner.record,
+    )
 
 
-def _as_frame(rows: list[tuple[Any, ...]], records: pd.DataFrame) -> pd.DataFrame:
-    baselines = dict(zip(zip(records["dataset"], records["algorithm"]), records["baseline"]))
-    whole = [
-        (*row, baselines[row[:2]], r["step"], r[f"env{row[3]}_in_acc"], r["hparams"]) for row in rows for r in [row[6]]
-    ]
-    columns = ["dataset", "algorithm", "trial", "env", "draw", "val", "record", "marked"]
-    return pd.DataFrame(whole, columns=[*columns, "baseline", "step", "test", "hparams"])
+def as_table(choices: Iterable[Choice]) -> pd.DataFrame:
+    """A table with these rows, which has its columns even if it is empty."""
+    return pd.DataFrame(list(choices), columns=list(Choice._fields))
+
+
+def _winner(runs: list[Run], env: int, method: Method) -> Candidate | None:
+    """Of equal steps DomainBed takes the first, and of equal draws the last."""
+    by_draw = defaultdict(list)
+    for run in runs:
+        by_draw[run.args["hparams_seed"]].append(run)
+    winner = None
+    for draw in sorted(by_draw):
+        best = max(method.candidates(by_draw[draw], env), key=lambda candidate: candidate.val, default=None)
+        if best is not None and (winner is None or best.val >= winner.val):
+            winner = best
+    return winner

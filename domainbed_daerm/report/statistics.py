@@ -8,30 +8,50 @@ import pandas as pd
 from scipy.special import stdtrit
 
 
-def mean_and_error(accuracies: Iterable[float]) -> tuple[float, float]:
-    """With DomainBed's standard error, which divides by n and not n - 1, and so is 0 for one trial."""
+def mean_and_error(accuracies: Iterable[float]) -> tuple[float, float | None]:
+    """The mean of the trials' accuracies in percent, and its standard error, or None if there is one trial.
+
+    The error is DomainBed's, s / √n with an s that divides by n and not by n - 1.
+    """
     values = np.array(list(accuracies), dtype=float)
-    return float(100 * values.mean()), float(100 * (values / np.sqrt(len(values))).std())
+    mean = float(100 * values.mean())
+    if len(values) == 1:
+        return mean, None
+    return mean, float(100 * (values / np.sqrt(len(values))).std())
+
+
+def margin_of(values: np.ndarray) -> float:
+    """Half the width of the 95% t interval of a mean: t(0.975, n - 1) s / √n. It is NaN for one value."""
+    count = len(values)
+    if count < 2:
+        return np.nan
+    return float(stdtrit(count - 1, 0.975) * values.std(ddof=1) / np.sqrt(count))
 
 
 def differences(selected: pd.DataFrame) -> pd.DataFrame:
-    """Each adaptive algorithm's `gain` over its `baseline`, wherever both have a result for a trial and domain."""
-    adaptive, baselines = selected.astype({"baseline": object}), selected.drop(columns="baseline")
-    baselines = baselines.rename(columns={"algorithm": "baseline", "test": "baseline_test"}).astype(
-        {"baseline": object}
-    )
+    """The rows of `selected` whose `baseline` has a result for the same trial and domain, with their `gain` over it."""
     keys = ["dataset", "baseline", "trial", "env"]
-    paired = adaptive.dropna(subset=["baseline"]).merge(
-        baselines[[*keys, "baseline_test", "marked"]], on=keys, suffixes=("", "_baseline")
-    )
-    return paired.assign(
-        gain=100 * (paired["test"] - paired["baseline_test"]), marked=paired["marked"] | paired["marked_baseline"]
-    )
+    theirs = selected[["dataset", "algorithm", "trial", "env", "test", "marked"]]
+    theirs = theirs.rename(columns={"algorithm": "baseline", "test": "baseline_test", "marked": "baseline_marked"})
+    ours = selected.dropna(subset=["baseline"])
+    # pandas would not merge a column that held only None with one of text.
+    paired = ours.astype({"baseline": object}).merge(theirs.astype({"baseline": object}), on=keys)
+    paired["gain"] = 100 * (paired["test"] - paired["baseline_test"])
+    paired["marked"] = paired["marked"] | paired["baseline_marked"]
+    return paired
 
 
 @dataclass(frozen=True)
 class Gain:
-    """`margin` is half the width of a 95% t interval over `count` of `unit`, or NaN if there is just one."""
+    """A mean paired difference.
+
+    Attributes
+    ----------
+    margin
+        Half the width of its 95% t interval, or NaN if `count` is 1.
+    count, unit
+        How many "trials" or "domains" the interval is over.
+    """
 
     mean: float
     margin: float
@@ -40,13 +60,16 @@ class Gain:
 
     @classmethod
     def of(cls, paired: pd.DataFrame) -> "Gain":
-        """Trials are the independent repeats. With one, the interval can only say how much the domains differ."""
+        """From a table with `trial`, `env` and `gain`.
+
+        Trials are the independent repeats. With one, the interval can only say how much the domains differ.
+        """
         table = paired.pivot(index="trial", columns="env", values="gain")
-        complete = table.dropna()  # a trial that lacks a domain has a mean of something else
-        if len(complete) > 1:
-            values, unit = complete.mean(axis=1).to_numpy(float), "trials"
+        complete_trials = table.dropna()  # a trial that lacks a domain has a mean of something else
+        if len(complete_trials) > 1:
+            values = complete_trials.mean(axis=1).to_numpy(float)
+            unit = "trials"
         else:
-            values, unit = table.mean(axis=0).to_numpy(float), "domains"
-        count = len(values)
-        margin = stdtrit(count - 1, 0.975) * values.std(ddof=1) / np.sqrt(count) if count > 1 else np.nan
-        return cls(float(values.mean()), float(margin), count, unit)
+            values = table.mean(axis=0).to_numpy(float)
+            unit = "domains"
+        return cls(float(values.mean()), margin_of(values), len(values), unit)

@@ -3,57 +3,116 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 from ..method.algorithms.registry import registered
+from .datasets import SHORT_DIGEST
+from .relevance import used_among
+from .runs import Run
 
-INCIDENTAL = {"eval_train_points", "backbone_weights", "torch_compile"}  # no tabulated number follows from these
-Fixed = dict[str, str]
+INCIDENTAL = {"eval_train_points", "torch_compile"}  # no tabulated number follows from these
+Variant = dict[str, str]  # the settings that were fixed by hand and had an effect, each as it is shown
 
 
-def labelled(runs: Sequence[dict[str, Any]]) -> list[tuple[str, str | None]]:
-    """From each run's `args`: its row's label, and that of the baseline's row with which it is to be compared."""
-    variants: dict[tuple[str, str], list[Fixed]] = defaultdict(list)
-    for args in runs:
-        if (fixed := _fixed(args)) not in (known := variants[args["dataset"], args["algorithm"]]):
-            known.append(fixed)
+class Rows:
+    """The rows of one dataset's tables.
 
-    def telling(dataset: str, name: str) -> list[str]:
-        tables = variants.get((dataset, name), [])
-        return sorted(key for key in set().union(*tables) if len({table.get(key) for table in tables}) > 1)
+    Parameters
+    ----------
+    runs
+        All runs on that dataset.
+    """
 
-    def label(dataset: str, name: str, fixed: Fixed) -> str:
-        shown = ", ".join(f"{key}={fixed[key]}" for key in telling(dataset, name) if key in fixed)
-        return f"{name} ({shown})" if shown else name
+    def __init__(self, runs: Sequence[Run]) -> None:
+        weights = _names_of_weights(runs)
+        self._variant_of = {run: _variant(run, weights[run]) for run in runs}
+        self._variants: dict[str, list[Variant]] = defaultdict(list)  # by algorithm
+        for run, variant in self._variant_of.items():
+            if variant not in self._variants[run.algorithm]:
+                self._variants[run.algorithm].append(variant)
 
-    def nearest(dataset: str, name: str, fixed: Fixed) -> str:
-        """The variant that differs least, and of those the plainest."""
-        tables = variants.get((dataset, name)) or [fixed]
-        return label(dataset, name, min(tables, key=lambda t: (len(t.items() ^ fixed.items()), len(t), str(t))))
+    def label(self, run: Run) -> str:
+        """The run's row, such as "DAMatch (calibrate=none)"."""
+        return self._label(run.algorithm, self._variant_of[run])
 
-    baselines = {name: kind.baseline for name, kind in registered().items() if name != kind.baseline}
-    labels = []
-    for args in runs:
-        dataset, name, fixed = args["dataset"], args["algorithm"], _fixed(args)
-        labels.append(
-            (label(dataset, name, fixed), nearest(dataset, baselines[name], fixed) if name in baselines else None)
-        )
-    return labels
+    def baseline(self, run: Run) -> str | None:
+        """The row of its algorithm's baseline whose settings differ least, and of those the plainest."""
+        kind = registered().get(run.algorithm)
+        if kind is None or kind.name == kind.baseline:
+            return None
+        own = self._variant_of[run]
+
+        def distance(variant: Variant) -> tuple[int, int, str]:
+            return len(variant.items() ^ own.items()), len(variant), str(variant)
+
+        nearest = min(self._variants[kind.baseline], key=distance, default=own)
+        return self._label(kind.baseline, nearest)
+
+    def _label(self, algorithm: str, variant: Variant) -> str:
+        """It shows only the settings in which the algorithm's variants differ."""
+        others = self._variants[algorithm]
+        telling = [name for name in sorted(variant) if any(other.get(name) != variant[name] for other in others)]
+        if not telling:
+            return algorithm
+        settings = ", ".join(f"{name}={variant[name]}" for name in telling)
+        return f"{algorithm} ({settings})"
 
 
 def name_in(label: str) -> str:
+    """The algorithm in a row's label."""
     return label.partition(" (")[0]
 
 
-def given_in(args: dict[str, Any]) -> dict[str, Any]:
-    """The run's --hparams."""
-    try:
-        return dict(json.loads(args.get("hparams") or "{}"))
-    except (ValueError, TypeError):
-        return {}
+def weights_path(run: Run) -> str | None:
+    """The file from which the run read its backbone's weights, if it was given one."""
+    path = run.hparams.get("backbone_weights")
+    return run.whole_path(path) if path else None
 
 
-def _fixed(args: dict[str, Any]) -> Fixed:
-    given = given_in(args) | {name: args[name] for name in ("steps", "epochs") if args.get(name)}
-    plain = {key: int(v) if isinstance(v, float) and v.is_integer() else v for key, v in given.items()}
-    return {key: v if isinstance(v, str) else json.dumps(v) for key, v in plain.items() if key not in INCIDENTAL}
+def _variant(run: Run, weights: str | None) -> Variant:
+    fixed = used_among(run.given, run)
+    fixed.pop("backbone_weights", None)
+    if weights is not None:
+        fixed["backbone_weights"] = weights
+    for flag in ("steps", "epochs"):
+        if run.args.get(flag):
+            fixed[flag] = run.args[flag]
+    return {name: _shown(value) for name, value in fixed.items() if name not in INCIDENTAL}
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))  # so that 1.0 and 1 are one variant
+    return json.dumps(value)
+
+
+def _names_of_weights(runs: Sequence[Run]) -> dict[Run, str | None]:
+    """A name for each run's weights, which is equal just where the weights are, as far as is known.
+
+    It is their path. Copies with one digest share the first one's, and a file that was overwritten between two
+    runs gets each run's digest after it.
+    """
+    first_paths: dict[str, str | None] = {}
+    for run in runs:
+        if run.weights_digest is not None:
+            first_paths.setdefault(run.weights_digest, weights_path(run))
+
+    def source_of(run: Run) -> tuple[str, str | None]:
+        path = first_paths[run.weights_digest] if run.weights_digest else weights_path(run)
+        network = [run.hparams.get(name) for name in ("backbone", "resnet18", "resnet50_augmix", "vit")]
+        return "" if path else repr(network), path
+
+    digests = defaultdict(set)
+    for run in runs:
+        if run.weights_digest is not None:
+            digests[source_of(run)].add(run.weights_digest)
+
+    names = {}
+    for run in runs:
+        source = source_of(run)
+        name = source[1]
+        if run.weights_digest is not None and len(digests[source]) > 1:
+            name = f"{name or 'published'}@{run.weights_digest[:SHORT_DIGEST]}"
+        names[run] = name
+    return names

@@ -13,19 +13,29 @@ from .validation import declarations, declare, validated
 
 RECOMMENDED = "DAMatch"
 # These change how a run is carried out, not its result, so a resumed run may differ in them.
-_INCIDENTAL: tuple[str, ...] = ("output_dir", "overwrite", "workers", "save_every", "device")
-_INCIDENTAL += ("skip_unreadable", "check_all_images")
-_INCIDENTAL += tuple(declarations(Reading))  # what these change, the data's fingerprint shows
+_INCIDENTAL = (
+    "output_dir",
+    "overwrite",
+    "workers",
+    "save_every",
+    "device",
+    "skip_unreadable",
+    "check_all_images",
+    *declarations(Reading),  # what these change, the data's fingerprint shows
+)
+_DOMAINS = {"meaning": "Names or indices of domains."}
 
 
 @dataclass(frozen=True)
 class Job(Reading):
+    """One training. Each field is the flag of `daerm train` of the same name, and `data` is its DATA."""
+
     data: str
     output_dir: str
     algorithm: str = "DAERM"
-    train_envs: list[str | int] = field(default_factory=list, metadata={"meaning": "Names or indices of domains."})
-    val_envs: list[str | int] = field(default_factory=list, metadata={"meaning": "Names or indices of domains."})
-    test_envs: list[str | int] = field(default_factory=list, metadata={"meaning": "Names or indices of domains."})
+    train_envs: list[str | int] = field(default_factory=list, metadata=_DOMAINS)
+    val_envs: list[str | int] = field(default_factory=list, metadata=_DOMAINS)
+    test_envs: list[str | int] = field(default_factory=list, metadata=_DOMAINS)
     steps: int | None = declare(None, ge=1)
     epochs: float | None = declare(None, gt=0)
     checkpoint_freq: int | None = declare(None, ge=1)
@@ -44,8 +54,12 @@ class Job(Reading):
 
     @classmethod
     def read(cls, options: Mapping[str, Any]) -> "Job":
-        """The algorithm and its settings are checked later, since the registry takes seconds to import."""
-        if misplaced := options.keys() & DECLARED.keys():
+        """The job that these options describe, validated.
+
+        The algorithm and its settings are checked later, since the registry takes seconds to import.
+        """
+        misplaced = options.keys() & DECLARED.keys()
+        if misplaced:
             raise DaermError(f"Unknown option {min(misplaced)!r}. Put it under `hparams`.")
         options = validated(options, declarations(cls), "option")
         for name, flag in (("data", "DATA"), ("output_dir", "--output_dir")):
@@ -57,12 +71,27 @@ class Job(Reading):
 
     def words(self) -> list[str]:
         """What follows `python` in the command that runs it, but for --output_dir."""
-        words, usual = ["-m", "domainbed_daerm", "train", self.data], dataclasses.asdict(Job("", ""))
+        data = f"./{self.data}" if self.data.startswith("-") else self.data  # or it would be read as a flag
+        words = ["-m", "domainbed_daerm", "train", data]
+        defaults = dataclasses.asdict(Job(data="", output_dir=""))
         for name, value in dataclasses.asdict(self).items():
-            if value != usual[name] and name not in ("data", "output_dir", "overwrite"):
-                values = [] if value is True else value if isinstance(value, list) else [value]
-                words += [f"--{name}", *(json.dumps(v) if isinstance(v, dict) else str(v) for v in values)]
+            if name not in ("data", "output_dir", "overwrite") and value != defaults[name]:
+                words += _as_flag(name, value)
         return words
 
     def identity(self) -> dict[str, Any]:
+        """The options that decide the result."""
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in _INCIDENTAL}
+
+
+def _as_flag(name: str, value: object) -> list[str]:
+    flag = f"--{name}"
+    if value is True:
+        return [flag]
+    if isinstance(value, dict):
+        return [flag, json.dumps(value)]
+    texts = [str(item) for item in value] if isinstance(value, list) else [str(value)]
+    if any(text.startswith("-") for text in texts):
+        # argparse takes such a word for a flag, unless = joins it to its own. A repeated flag adds to its list.
+        return [f"{flag}={text}" for text in texts]
+    return [flag, *texts]

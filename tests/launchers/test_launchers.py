@@ -12,23 +12,26 @@ import pytest
 from helpers import children_of, is_alive, wait_for
 
 from domainbed_daerm import DaermError
-from domainbed_daerm.launchers import parallel, slurm
+from domainbed_daerm.launchers import slurm
 from domainbed_daerm.launchers.attempt import Attempt
 from domainbed_daerm.launchers.cards import Cards
-from domainbed_daerm.launchers.commands import Command, last_error
+from domainbed_daerm.launchers.commands import Command
+from domainbed_daerm.launchers.failures import last_error
 from domainbed_daerm.launchers.machine import slots_for
-from domainbed_daerm.launchers.slurm import split_into_arrays
+from domainbed_daerm.launchers.needs import Needs
+from domainbed_daerm.launchers.slurm_arrays import split_into_arrays
 from domainbed_daerm.launchers.slurm_config import SlurmConfig
 from domainbed_daerm.launchers.slurm_task import SlurmTask
-from domainbed_daerm.plugin.sizing import rows_per_step
+from domainbed_daerm.plugin.sizing import sized_commands
 
 GIB = 2**30
 # A test runner in the background passes on an ignored SIGINT.
 LAUNCH = """
 import signal, sys
-from domainbed_daerm.launchers import launch
+from domainbed_daerm.launchers.commands import Command
+from domainbed_daerm.launchers.launching import launch
 signal.signal(signal.SIGINT, signal.default_int_handler)
-launch("parallel", sys.argv[1:])
+launch("parallel", [Command(line) for line in sys.argv[1:]])
 """
 
 
@@ -38,9 +41,11 @@ def script(folder, body):
     return Command(shlex.join(["sh", "-c", f'cd "$2" || exit; {body}', "job", "--output_dir", str(folder)]))
 
 
-def train(algorithm="ERM", dataset="PACS", env=0, draw=0):
+def train(algorithm="ERM", dataset="PACS", env=0, draw=0, hparams=None):
     flags = f"--algorithm {algorithm} --dataset {dataset} --hparams_seed {draw} --test_envs {env}"
-    return Command(f"python -m domainbed.scripts.train {flags}")
+    if hparams:
+        flags += f" --hparams {shlex.quote(json.dumps(hparams))}"
+    return sized_commands([f"python -m domainbed.scripts.train {flags}"])[0]
 
 
 def test_parallel_lists_failures_and_retries_a_killed_job_without_duplicates(tmp_path):
@@ -88,13 +93,13 @@ def test_a_failing_domainbed_job_is_reported_with_its_exception(domainbed, tmp_p
     words += ["--output_dir", str(tmp_path)]
     command = shlex.join(["python", "-m", "domainbed.scripts.train", *words])
     with pytest.raises(SystemExit):
-        parallel.launch([Command(command)])
+        domainbed.command_launchers.REGISTRY["parallel"]([command])
     assert "Did you mean 'proto_steps'" in capfd.readouterr().err
     with pytest.raises(RuntimeError, match="Did you mean 'proto_steps'"):
         SlurmTask([command], os.getcwd(), 1, 60)()
 
 
-def test_slots_fit_the_machine(monkeypatch):
+def test_slots_fit_the_machine(domainbed, monkeypatch):
     def shape(jobs, gpus, cores, memory):
         return [(slot.threads, slot.gpu) for slot in slots_for(jobs, gpus, cores, memory * GIB)]
 
@@ -112,7 +117,7 @@ def test_slots_fit_the_machine(monkeypatch):
         shape([train()], [], 1, 1)
 
 
-def test_no_array_holds_a_job_together_with_its_pretraining():
+def test_no_array_holds_a_job_together_with_its_pretraining(domainbed):
     jobs = [
         train(name, env=env, draw=draw) for name in ("ERM", "DAERM", "DACORAL") for env in range(3) for draw in range(2)
     ]
@@ -253,10 +258,11 @@ def test_a_real_slurm_runs_more_jobs_than_it_may_queue(tmp_path, monkeypatch):
 def test_fast_jobs_share_a_card_by_their_measured_memory(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     small, large, other = (
-        Command(train(n, draw=d).line + " --hparams '{\"fast\": true}'") for n, d in ("E1", "E3", "F1")
+        Command(f"train --algorithm {name} --hparams '{{\"fast\": true}}'", Needs(rows_per_step=rows))
+        for name, rows in [("ERM", 1), ("ERM", 3), ("Fish", 1)]
     )
     assert [slot.gpu for slot in slots_for([small] * 9, ["0", "1"], 16, 64 * GIB)] == list("010101")
-    cards = Cards({"0": 40 * GIB}, lambda job: int(job.flags["hparams_seed"]))
+    cards = Cards({"0": 40 * GIB})
     assert cards.admits("0", small, []) and not cards.admits("0", small, [small])
     cards.measured(small, 10 * GIB)
     assert cards.admits("0", small, [small] * 2) and not cards.admits("0", small, [small] * 3)
@@ -266,14 +272,15 @@ def test_fast_jobs_share_a_card_by_their_measured_memory(monkeypatch):
 def test_a_jobs_size_follows_its_draw(domainbed):
     seed = domainbed.lib.misc.seed_hash(4, 0)
     size = domainbed.hparams_registry.random_hparams("ERM", "PACS", seed)["batch_size"]
-    assert (rows_per_step(train(env="0 2", draw=4).flags), rows_per_step(train().flags)) == (2 * size, 96)
+    assert train(env="0 2", draw=4).needs.rows_per_step == 2 * size
+    assert train().needs.rows_per_step == 96
 
 
 def test_a_job_that_runs_out_of_memory_on_a_shared_card_is_retried_alone(tmp_path):
     others = "touch ../$$.here; sleep 0.5; n=$(ls ../*.here | wc -l); sleep 0.3; rm ../$$.here; echo $n >> seen"
     jobs = [script(tmp_path / "a", f"{others}; [ $n = 1 ] || {{ echo CUDA out of memory; exit 1; }}; touch done")]
     jobs += [script(tmp_path / name, f"{others}; touch done") for name in "bc"]
-    on_a_card = "from domainbed_daerm.launchers import scheduler as s; s.gpus_here = lambda: {'0': 1}; s.main()"
-    request = json.dumps({"commands": [job.line for job in jobs], "path": sys.path, "parent": os.getpid()})
+    on_a_card = "from domainbed_daerm.launchers import scheduler_process as s\ns.gpus_here = lambda: {'0': 1}\ns.main()"
+    request = json.dumps({"jobs": [{"line": job.line} for job in jobs], "import_path": sys.path, "parent": os.getpid()})
     subprocess.run([sys.executable, "-c", on_a_card], input=request, text=True, env={**os.environ, "DAERM_JOBS": "2"})
     assert all(job.is_done() for job in jobs) and (tmp_path / "a/seen").read_text().split() == ["2", "1"]

@@ -17,11 +17,11 @@ from matplotlib.colors import to_rgba
 
 from domainbed_daerm import DaermError
 from domainbed_daerm.report import plots
-from domainbed_daerm.report.records import read_sweep
+from domainbed_daerm.report.contents import build
 from domainbed_daerm.report.rendering import render
 from domainbed_daerm.report.selection import METHODS, select
 from domainbed_daerm.report.statistics import Gain, differences
-from domainbed_daerm.report.tables import build
+from domainbed_daerm.report.sweep import read_sweep
 
 STOCK = {
     "training-domain": "IIDAccuracySelectionMethod",
@@ -75,8 +75,11 @@ def test_tables_equal_collect_results(domainbed, daerm, tmp_path, capsys, method
     collect.print_results_tables(
         collect.reporting.load_records(str(folder)), getattr(collect.model_selection, STOCK[method]), False
     )
-    theirs = cells(capsys.readouterr().out)
-    assert theirs and cells(daerm("report", folder, "--selection", method)) == theirs
+    theirs = capsys.readouterr().out
+    ours = daerm("report", folder, "--selection", method)
+    if sweep != "whole":  # where a cell has one trial, DomainBed prints an error of 0 and we print none
+        theirs, ours = (text.replace("+/- 0.0", "") for text in (theirs, ours))
+    assert cells(theirs) and cells(ours) == cells(theirs)
 
 
 def test_the_gain_has_a_paired_t_interval(tmp_path):
@@ -226,7 +229,7 @@ def test_latex_has_the_best_of_each_column_in_bold(daerm, tmp_path):
 
 def test_plots_show_the_tables_intervals_in_one_colour_for_each_algorithm(tmp_path, monkeypatch):
     drawn = {}
-    monkeypatch.setattr(plots, "_save", lambda figure, axes, path: drawn.update({path.stem: axes}))
+    monkeypatch.setattr(plots, "save", lambda axes, path: drawn.update({path.stem: axes}))
     sweep = read_sweep(write_sweep(tmp_path))
     plots.plot_sweep(sweep.records, select(sweep.records, METHODS["training-domain"]), tmp_path)
     accuracy, _, gain, *_ = build(sweep, ["training-domain"])

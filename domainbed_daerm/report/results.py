@@ -1,0 +1,135 @@
+"""The tables of selected results: accuracies, averages, gains and winning settings.
+
+Each function takes `records`, which are a Sweep's, or `selected`, which is what `select` made of them. `method`
+is the title of the method that selected.
+"""
+
+import pandas as pd
+
+from .datasets import domain_names
+from .relevance import used_among
+from .runs import Run
+from .statistics import Gain, differences, mean_and_error
+from .tables import Score, Table
+from .variants import name_in
+
+
+def algorithm_order(records: pd.DataFrame) -> list[str]:
+    """The rows' labels: those that have no baseline, and then those that have. ERM leads either part."""
+    with_baseline = set(records.dropna(subset=["baseline"])["algorithm"])
+    labels = set(records["algorithm"])
+    return sorted(labels, key=lambda label: (label in with_baseline, name_in(label) != "ERM", label))
+
+
+def score_of(trials: pd.DataFrame) -> Score | None:
+    """The mean of a table's `test` column, which has a row for each trial."""
+    if trials.empty:
+        return None
+    mean, error = mean_and_error(trials["test"])
+    return Score(mean, error, bool(trials["marked"].any()))
+
+
+def scores_by_domain(chosen: pd.DataFrame, domain_count: int) -> list[Score | None]:
+    """One row of the accuracy table, from the part of `selected` that belongs to it: each domain, then their mean."""
+    scores = [score_of(chosen[chosen["env"] == env]) for env in range(domain_count)]
+    return [*scores, _mean_of(scores)]
+
+
+def accuracy_table(records: pd.DataFrame, selected: pd.DataFrame, dataset: str, method: str) -> Table:
+    """Each algorithm's accuracy on each test domain of one dataset."""
+    names = domain_names(records, dataset)
+    on_dataset = selected[selected["dataset"] == dataset]
+    rows = []
+    for algorithm in algorithm_order(records[records["dataset"] == dataset]):
+        chosen = on_dataset[on_dataset["algorithm"] == algorithm]
+        rows.append([algorithm, *scores_by_domain(chosen, len(names))])
+    legend = f"Accuracy in percent on each held-out domain{_over_trials(on_dataset)}."
+    return Table(f"{dataset}, by {method}", ["Algorithm", *names, "Avg"], rows, is_ranked=True, legend=legend)
+
+
+def averages_table(records: pd.DataFrame, selected: pd.DataFrame, method: str) -> Table:
+    """Each algorithm's mean over the test domains of each dataset."""
+    domain_counts = {dataset: len(domain_names(records, dataset)) for dataset in sorted(set(selected["dataset"]))}
+    datasets = sorted(set(records["dataset"]))
+    rows = []
+    for algorithm in algorithm_order(records):
+        scores = []
+        for dataset in datasets:
+            chosen = selected[(selected["algorithm"] == algorithm) & (selected["dataset"] == dataset)]
+            scores.append(None if chosen.empty else _over_domains(chosen, domain_counts[dataset]))
+        rows.append([algorithm, *scores, _mean_of(scores)])
+    legend = f"Accuracy in percent, averaged over each dataset's held-out domains{_over_trials(selected)}."
+    return Table(f"Averages, by {method}", ["Algorithm", *datasets, "Avg"], rows, is_ranked=True, legend=legend)
+
+
+def gain_table(selected: pd.DataFrame, method: str) -> Table:
+    """Each row's paired gain over its baseline, with a 95% interval."""
+    rows = []
+    for (dataset, algorithm, baseline), paired in differences(selected).groupby(["dataset", "algorithm", "baseline"]):
+        gain = Gain.of(paired)
+        marked = bool(paired["marked"].any())
+        bounds: list[Score | None] = [None, None]
+        if gain.count > 1:
+            bounds = [Score(gain.mean - gain.margin, None, marked), Score(gain.mean + gain.margin, None, marked)]
+        rows.append(
+            [dataset, algorithm, baseline, Score(gain.mean, None, marked), *bounds, f"{gain.count} {gain.unit}"]
+        )
+    header = ["Dataset", "Algorithm", "Baseline", "Gain", "95% from", "95% to", "Paired over"]
+    legend = "The difference in accuracy on held-out domains, in points, with its paired 95% t interval."
+    return Table(f"Gain over the baseline, by {method}", header, rows, legend=legend)
+
+
+def winners_table(records: pd.DataFrame, selected: pd.DataFrame, method: str) -> Table:
+    """The draw and step behind each result, with the settings that the search chose."""
+    rows = []
+    for (dataset, algorithm), chosen in selected.groupby(["dataset", "algorithm"]):
+        names = domain_names(records, dataset)
+        in_row = records[(records["dataset"] == dataset) & (records["algorithm"] == algorithm)]
+        searched = _searched_settings(list(in_row["run"].drop_duplicates()))
+        for choice in chosen.sort_values(["env", "trial"]).itertuples():
+            place = [dataset, algorithm, names[choice.env], choice.trial, choice.draw, choice.step]
+            val = Score(100 * choice.val, None, choice.marked)
+            test = Score(100 * choice.test, None, choice.marked)
+            settings = ", ".join(f"{name}={_brief(choice.run.hparams.get(name))}" for name in searched)
+            rows.append([*place, val, test, settings or "only one draw"])
+    header = ["Dataset", "Algorithm", "Test domain", "Trial", "Draw", "Step", "Validation", "Test", "Settings"]
+    legend = "The selected checkpoints, with their accuracies in percent."
+    return Table(f"Winning settings, by {method}", header, rows, legend=legend)
+
+
+def _mean_of(scores: list[Score | None]) -> Score | None:
+    """None unless every score is there."""
+    present = [score for score in scores if score is not None]
+    if len(present) < len(scores):
+        return None
+    mean = sum(score.mean for score in present) / len(present)
+    return Score(mean, None, any(score.marked for score in present))
+
+
+def _over_domains(chosen: pd.DataFrame, domain_count: int) -> Score | None:
+    """Each trial's mean over the domains, and then the mean over trials.
+
+    collect_results averages over whichever domains a trial has, and for DomainBed's runs so do we. With
+    `daerm train` it is usual to hold out just some domains, and their mean is not the dataset's.
+    """
+    by_trial = chosen.groupby("trial")
+    trials = by_trial[["test", "marked"]].mean()
+    if not all(run.is_from_domainbed for run in chosen["run"]):
+        trials = trials[by_trial.size() == domain_count]
+    return score_of(trials)
+
+
+def _over_trials(selected: pd.DataFrame) -> str:
+    if selected["trial"].nunique() > 1:
+        return ": the mean over trials, and its standard error"
+    return ", in one trial"
+
+
+def _searched_settings(runs: list[Run]) -> list[str]:
+    """The settings that had an effect, and in which the runs of one row differ."""
+    names = used_among(runs[0].hparams, runs[0])
+    return [name for name in names if len({repr(run.hparams.get(name)) for run in runs}) > 1]
+
+
+def _brief(value: object) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)

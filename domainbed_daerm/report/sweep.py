@@ -1,0 +1,169 @@
+"""Gathers the runs of some folders into one table of records, with all that is doubtful about them."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from ..core.errors import DaermError, choices_hint
+from .datasets import dataset_labels
+from .doubts import Doubt, doubts_about_gain, doubts_about_repeats, doubts_about_row, doubts_about_run
+from .records import env_count
+from .relevance import used_among
+from .runs import Run, find_runs
+from .variants import Rows
+
+_MOST_CAUSES = 10
+
+
+class JobKey(NamedTuple):
+    """A job's place in a sweep. `dataset` and `algorithm` are as the tables call them."""
+
+    dataset: str
+    algorithm: str
+    trial: int
+    test_envs: tuple[int, ...]
+    draw: int
+
+
+@dataclass
+class Sweep:
+    """All that a report is made from.
+
+    Attributes
+    ----------
+    records
+        A row for each record. Its columns are the fields of JobKey, `baseline` (the label of the row with which it
+        is compared, or None), `run` (a Run), `step`, `marked` and `record`.
+    jobs
+        Each run's job, also for runs that have no record yet.
+    warnings
+        What was skipped.
+    doubts
+        Why runs are marked.
+    """
+
+    records: pd.DataFrame
+    jobs: dict[Run, JobKey]
+    warnings: list[str]
+    doubts: list[str]
+
+
+def read_sweep(*folders: Path, baseline: str | None = None) -> Sweep:
+    """Read the runs in some folders.
+
+    Parameters
+    ----------
+    folders
+        Each is one run, or holds a run in each subfolder.
+    baseline
+        The label of the row with which all others are compared. By default each adaptive algorithm is compared
+        with its own baseline.
+    """
+    warnings: list[str] = []
+    runs = find_runs(folders, warnings)
+    _check_for_records(folders, runs, warnings)
+
+    jobs = {}
+    baselines = {}
+    for dataset, runs_on_dataset in _by_dataset(runs).items():
+        rows = Rows(runs_on_dataset)
+        for run in runs_on_dataset:
+            jobs[run] = JobKey(dataset, rows.label(run), run.args["trial_seed"], run.held_out, run.args["hparams_seed"])
+            baselines[run] = rows.baseline(run)
+    jobs = _without_needless_repeats(jobs, warnings)
+    recorded = {run: job for run, job in jobs.items() if run.records}
+    if baseline is not None:
+        baselines = _against_one_row(baseline, recorded, warnings)
+
+    doubts = _doubts_about(recorded, baselines)
+    marked = {run for doubt in doubts for run in doubt.runs}
+    lines = []
+    for run, job in recorded.items():
+        lines += [(*job, baselines[run], run, record["step"], run in marked, record) for record in run.records]
+    records = pd.DataFrame(lines, columns=[*JobKey._fields, "baseline", "run", "step", "marked", "record"])
+    return Sweep(records, jobs, warnings, [doubt.reason for doubt in doubts])
+
+
+def _check_for_records(folders: Sequence[Path], runs: list[Run], warnings: list[str]) -> None:
+    """Raise if no folder has records, and warn of each that has none."""
+    with_records = set()
+    for run in runs:
+        if run.records:
+            with_records |= {run.folder.resolve(), run.folder.parent.resolve()}
+    for folder in folders:
+        if folder.resolve() in with_records:
+            continue
+        message = f"There are no records in {folder} or its subfolders."
+        if not with_records:
+            causes = [f"{run.name} {run.fate()}" for run in runs if not run.is_done] + warnings
+            listed = "".join(f"\n  {cause}" for cause in causes[:_MOST_CAUSES])
+            raise DaermError(f"{message} Give a sweep's --output_dir.{listed}")
+        warnings.append(message)
+
+
+def _by_dataset(runs: list[Run]) -> dict[str, list[Run]]:
+    labels = dataset_labels(runs)
+    groups = defaultdict(list)
+    for run in runs:
+        groups[labels[run]].append(run)
+    for dataset, group in groups.items():
+        if len({env_count(run.records[0]) for run in group if run.records}) > 1:
+            raise DaermError(f"The runs on {dataset} differ in their number of domains. Report on them separately.")
+    return groups
+
+
+def _without_needless_repeats(jobs: dict[Run, JobKey], warnings: list[str]) -> dict[Run, JobKey]:
+    """An ablation's sweep runs the baselines again, with settings that they ignore. Each such job counts once."""
+    finished_first = sorted(jobs, key=lambda run: not (run.is_done and run.records))
+    originals: dict[tuple[object, ...], Run] = {}
+    repeats = []
+    for run in finished_first:
+        source = (run.args.get("data_dir"), run.args.get("seed"), run.validation_envs)
+        original = originals.setdefault((jobs[run], repr(source)), run)
+        has_other_words = run.given != original.given
+        if has_other_words and used_among(run.hparams, run) == used_among(original.hparams, original):
+            repeats.append(run)
+    if repeats:
+        warnings.append(
+            f"{len(repeats)} runs, such as {repeats[0].name}, are left out. Each repeats another run, "
+            "and differs from it only in settings that its algorithm ignores."
+        )
+    left_out = set(repeats)
+    return {run: job for run, job in jobs.items() if run not in left_out}
+
+
+def _against_one_row(wanted: str, jobs: Mapping[Run, JobKey], warnings: list[str]) -> dict[Run, str | None]:
+    """Each run's baseline, where the user has named it. Spaces in the label do not matter."""
+    labels = sorted({job.algorithm for job in jobs.values()})
+    matches = [label for label in labels if label.replace(" ", "") == wanted.replace(" ", "")]
+    if not matches:
+        raise DaermError(f"--baseline must be a row of the tables, not {wanted!r}. {choices_hint(wanted, labels)}")
+    baseline = matches[0]
+    datasets = {job.dataset for job in jobs.values()}
+    with_baseline = {job.dataset for job in jobs.values() if job.algorithm == baseline}
+    for dataset in sorted(datasets - with_baseline):
+        warnings.append(f"{dataset} has no row {baseline}, and so no gains.")
+    return {run: None if job.algorithm == baseline else baseline for run, job in jobs.items()}
+
+
+def _doubts_about(jobs: Mapping[Run, JobKey], baselines: Mapping[Run, str | None]) -> list[Doubt]:
+    by_job = defaultdict(list)
+    by_row = defaultdict(list)
+    doubts: list[Doubt] = []
+    for run, job in jobs.items():
+        doubts += doubts_about_run(run)
+        by_job[job, run.validation_envs].append(run)
+        by_row[job.dataset, job.algorithm].append(run)
+    for _, runs in sorted(by_job.items()):
+        doubts += doubts_about_repeats(runs)
+    for (dataset, label), runs in sorted(by_row.items()):
+        doubts += doubts_about_row(dataset, label, runs)
+    for (dataset, label), runs in sorted(by_row.items()):
+        baseline = baselines[runs[0]]
+        if baseline is not None:
+            doubts += doubts_about_gain(dataset, label, runs, baseline, by_row.get((dataset, baseline), []))
+    return doubts
