@@ -30,6 +30,28 @@ def path(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def absolute_path(text: str) -> str:
+    """An argument type: a path that is stored, and must lead to the same place from any folder."""
+    return str(path(text).absolute())
+
+
+def add_root(parser: argparse.ArgumentParser) -> None:
+    """Add --root."""
+    parser.add_argument(
+        "--root",
+        type=absolute_path,
+        metavar="DIR",
+        help="the folder from which the paths in a manifest or list start, if that is not the file's own",
+    )
+
+
+def add_splits(parser: argparse.ArgumentParser, effect: str = "") -> None:
+    """Add --splits. Its help ends with `effect`."""
+    parser.add_argument(
+        "--splits", metavar="PAIRS", help=f"what the codes for splits mean, like 0=train,1=val,2=test{effect}"
+    )
+
+
 def add_skip_unreadable(parser: argparse.ArgumentParser) -> None:
     """Add --skip_unreadable."""
     parser.add_argument("--skip_unreadable", action="store_true", help="name unreadable images and go on without them")
@@ -50,6 +72,8 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     )
     add("--columns", metavar="PAIRS", help="other column names, like path=filename,label=y,domain=location")
     add("--encoding", metavar="NAME", help="of a manifest or list that is not Unicode, like cp1251")
+    add_splits(parser)
+    add_root(parser)
     add("--skip_small_domains", action="store_true", help="leave out domains with too few inputs to split")
     add_skip_unreadable(parser)
     add_allow_suspect(parser)
@@ -66,6 +90,8 @@ def add_unlabelled(parser: argparse.ArgumentParser) -> None:
     add("--layout", metavar="LEVELS", help="the folder level that names the sites, like domain (default: one site)")
     add("--columns", metavar="PAIRS", help="other column names, like path=filename,domain=location")
     add("--encoding", metavar="NAME", help="of a manifest that is not Unicode, like cp1251")
+    add_splits(parser, "; here the rows of every split are used")
+    add_root(parser)
     add_skip_unreadable(parser)
     add_allow_suspect(parser)
 

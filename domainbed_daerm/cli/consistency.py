@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..core.errors import DaermError
-from .common import add_device, path, positive, refuse_run_file
+from .common import add_device, add_root, add_splits, path, positive, refuse_run_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=path, metavar="RUN", help="a run of `daerm train` or of DomainBed")
     parser.add_argument("--data", metavar="DATA", help="where its data is now, if that has moved")
+    add_root(parser)
+    add_splits(parser, " (default: the run's)")
     parser.add_argument("--repeats", type=positive, default=20, help="random supports of each size (default: 20)")
     parser.add_argument("--plot", type=path, metavar="FILE.png", help="default: RUN/consistency.png")
     add_device(parser)
@@ -29,6 +31,7 @@ def run(args: argparse.Namespace) -> None:
     model, records = load(args.folder).to(choose_device(args.device)), read_run(args.folder, [])
     if not records or not records[0]["args"]["test_envs"]:
         raise DaermError(f"{args.folder} has no records of a held-out domain. Train with --test_envs.")
+    records[0]["args"] |= {name: getattr(args, name) for name in ("root", "splits") if getattr(args, name)}
     table = consistency(model, [HeldOut(*parts) for parts in _held_out(records[0], args.data)], args.repeats)
     rows = [[r.domain, r.points, Score(r.accuracy, r.spread), f"{r.radius:.3g}"] for r in table.itertuples()]
     title = f"Accuracy, and its standard deviation over {args.repeats} supports"

@@ -3,12 +3,12 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ..settings.reading import Reading
+from ..settings.reading import SPLITS, Reading
 
-SPLITS = ("train", "val", "test")
+# Splits are numbered by their place in SPLITS.
 TRAIN = 0
 VAL = 1
 TEST = 2
@@ -63,6 +63,14 @@ def split_in(name: str) -> SplitInName:
             after = name[match.end() :]
             return SplitInName(_SPLIT_OF_WORD[word], (before + after).strip(_SEPARATORS))
     return SplitInName(None, name)
+
+
+def split_named(name: str, codes: Mapping[str, str]) -> int | None:
+    """The split that a cell or folder stands for: by the `codes` of --splits if it is one, or else by its words."""
+    for code, split in codes.items():
+        if likeness(tidy(code)) == likeness(name):
+            return SPLITS.index(split)
+    return split_in(name).split
 
 
 def likeness(name: str) -> str:

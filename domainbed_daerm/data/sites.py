@@ -7,20 +7,23 @@ from pathlib import Path
 import numpy as np
 
 from ..core.errors import DaermError, few
+from ..core.progress import note
 from ..settings.declared import Settings
 from ..settings.reading import LEVELS, Reading, levels_of
-from .checks.pictures import dim_range
-from .domains import Dataset, Domain
+from .checks.pictures import picture_problem
+from .domains import Dataset
 from .files import ImageFiles
 from .images import unreadable
 from .inputs import Inputs
-from .names import tidy
+from .names import split_named, tidy
 from .preprocessing import Preprocessing
 from .readers.arrays import read_unlabelled
-from .readers.folders import find_images, read_class_tree
+from .readers.folders import find_images, read_site_tree, subfolders
+from .readers.layout import CONTAINER, are_splits
+from .readers.locator import refuse_misplaced
 from .readers.manifest import read_paths
 from .readers.text import read_text
-from .sources import Checking, is_named, open_checked
+from .sources import Checking, check, dataset_of_readable, is_named, open_checked, refuse_options_of_other_forms
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,9 @@ def open_unlabelled(
     if (layout and not source.is_dir()) or (reading.columns and not is_table and not is_arrays):
         raise DaermError(f"--layout is for a folder, and --columns for a manifest or arrays. Check them and {source}.")
 
+    if reading.root and not is_table:  # This is no error, since the same flags serve the inputs and their support.
+        note(f"--root is for a manifest, so it does not apply to {source}.")
+
     if is_arrays:
         inputs, sites = read_unlabelled(source, settings, shape, reading)
         names = [f"{source}[{row}]" for row in range(len(inputs))]
@@ -75,6 +81,7 @@ def open_unlabelled(
 
     if is_table:
         paths, sites = read_paths(read_text(source, reading.encoding), source, reading)
+        refuse_misplaced(paths, source, reading)
     else:
         paths = find_images(source)
         sites = _sites_in(source, paths, layout) if layout else None
@@ -84,7 +91,7 @@ def open_unlabelled(
     if not kept_rows:
         raise DaermError(f"No image of {source} can be read. Check the path.")
     paths = [paths[row] for row in kept_rows]
-    problem = dim_range(paths)
+    problem = picture_problem(paths)
     if problem:
         reading.suspect(problem)
     kept_sites = None if sites is None else np.array(sites)[kept_rows]
@@ -104,40 +111,60 @@ def _sites_in(root: Path, paths: list[str], layout: str) -> list[str]:
 
 
 def open_labelled(data: str, classes: list[str], settings: Settings, reading: Reading, skip: bool) -> Dataset:
-    """Read any DATA, or one site's folder of classes, for a model to be scored on.
+    """Read any DATA, or a single site that names no domain, for a model to be scored on.
 
     The labels are numbered as in the model's `classes`, and any others past their end. With `skip`, the images that
     cannot be decoded are left out.
     """
     root = Path(data).expanduser()
-    tree = None if reading.layout or is_named(data) else _folder_of_classes(root, classes)
-    if tree is None:
-        dataset = open_checked(data, settings, reading, Checking(skip))
+    checking = Checking(skip, is_for_scoring=True)
+    may_be_site_folder = root.is_dir() and not reading.layout and not is_named(data)
+    levels = _levels_of_one_site(root, set(classes), reading) if may_be_site_folder else None
+    if levels is None:
+        dataset = open_checked(data, settings, reading, checking)
     else:
-        dataset = _open_site(tree, tidy(root.resolve().name), skip)
+        refuse_options_of_other_forms(root, reading)
+        dataset = dataset_of_readable(read_site_tree(root, levels, reading), settings, checking)
+        dataset = dataclasses.replace(dataset, reading=reading)
+        check(dataset, settings, checking)
     return _numbered_as(classes, dataset, reading)
 
 
-def _folder_of_classes(root: Path, classes: list[str]) -> Path | None:
-    """The folder, `root` or its `images`, that holds a folder for each class, if there is one."""
-    if not root.is_dir():
-        return None
-    inner = [path for path in root.iterdir() if path.is_dir() and not path.name.startswith(".")]
-    tree = inner[0] if len(inner) == 1 and inner[0].name.lower() == "images" else root
-    known = {tidy(path.name) for path in tree.iterdir() if path.is_dir()} & set(classes)
-    # Sites and classes may both be numbered.
-    has_classes_below = any(tidy(path.name) in classes for path in tree.glob("*/*") if path.is_dir())
-    return tree if len(known) > 1 and not has_classes_below else None
+def _levels_of_one_site(root: Path, classes: set[str], reading: Reading) -> list[str] | None:
+    """The levels below `root` if only splits and wrappers lie between it and the model's classes, and else None."""
+    levels: list[str] = []
+    folders = _subfolders_of([root])
+    if not folders:
+        return [] if tidy(root.resolve().name) in classes else None
+    while folders:
+        names = {tidy(folder.name) for folder in folders}
+        below = _subfolders_of(folders)
+        names_below = {tidy(folder.name) for folder in below}
+        if _are_classes(names, names_below, classes):
+            return [*levels, "class"]
+        are_coded_splits = reading.splits and all(
+            split_named(name, reading.split_codes()) is not None for name in names
+        )
+        if "split" not in levels and len(names) > 1 and (are_splits(names) or are_coded_splits):
+            levels.append("split")
+        elif len(names) == 1 and CONTAINER.fullmatch(min(names).lower()):
+            levels.append("*")
+        else:
+            return None
+        folders = below
+    return None
 
 
-def _open_site(tree: Path, name: str, skip: bool) -> Dataset:
-    rows = read_class_tree(tree)
-    skipped = set(unreadable([path for path, _ in rows], skip))
-    paths, labels = zip(*(row for row in rows if row[0] not in skipped))
-    class_names, numbers = np.unique(labels, return_inverse=True)
-    site = Domain(name, ImageFiles(paths, Preprocessing((3, 8, 8))), numbers)
-    print(f"Read {len(site)} inputs of {len(class_names)} classes from the one site {site.name!r}.")
-    return Dataset([site], class_names.tolist(), (), None)
+def _subfolders_of(folders: list[Path]) -> list[Path]:
+    return [Path(entry.path) for folder in folders for entry in subfolders(folder)]
+
+
+def _are_classes(names: set[str], names_below: set[str], classes: set[str]) -> bool:
+    if names_below & classes:  # Sites and classes may both be numbered.
+        return False
+    known = names & classes
+    # One known name among several, with folders below them, is more likely a site that is named like a class.
+    return len(known) > 1 or (len(known) == 1 and (len(names) == 1 or not names_below))
 
 
 def _numbered_as(classes: list[str], dataset: Dataset, reading: Reading) -> Dataset:

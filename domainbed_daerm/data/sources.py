@@ -13,12 +13,13 @@ from ..settings.reading import Reading
 from ..storage import catalog
 from .builders import digits
 from .checks.summary import summary
-from .checks.task import act_on, findings
+from .checks.task import Finding, act_on, findings, signal_findings
 from .domains import Dataset
 from .images import even_sample, unreadable
 from .readers.arrays import read_arrays
 from .readers.folders import read_domain_tree
 from .readers.listing import Listing
+from .readers.locator import refuse_misplaced
 from .readers.patterns import read_tables
 from .splits import HOLDOUT, without_small_domains
 
@@ -44,6 +45,8 @@ class Checking:
         Gives the text that is printed about the data. None prints nothing.
     is_stored_next
         The images go into a store next, which decodes them all anyway.
+    is_for_scoring
+        A trained model is only scored on the data, so it need name no domain, and may have a single class.
     """
 
     skip_unreadable: bool = False
@@ -51,6 +54,7 @@ class Checking:
     ranks: Ranks = ALONE
     show: Callable[[Dataset], str] | None = summary
     is_stored_next: bool = False
+    is_for_scoring: bool = False
 
 
 def is_named(data: str) -> bool:
@@ -63,14 +67,25 @@ def open_checked(
 ) -> Dataset:
     """As `open_dataset`, and then say what was read, and stop if it is likely another task than was meant."""
     dataset = open_dataset(data, settings, reading, checking, holdout)
+    check(dataset, settings, checking)
+    return dataset
+
+
+def check(dataset: Dataset, settings: Settings, checking: Checking) -> None:
+    """Say what the dataset holds, and stop if it is likely another task than was meant."""
+
+    def all_findings() -> list[Finding]:
+        if checking.is_for_scoring:
+            return list(findings(dataset, is_for_scoring=True))
+        return [*findings(dataset), *signal_findings(dataset, settings)]
+
     is_first_process = checking.ranks.rank == 0
     if is_first_process and checking.show:
         print(checking.show(dataset), flush=True)
-    found = checking.ranks.on_first(lambda: list(findings(dataset)))
+    found = checking.ranks.on_first(all_findings)
     if not is_first_process:  # Every process must stop, but one is enough to warn.
         found = [finding for finding in found if finding.stops]
     act_on(found, dataset.reading)
-    return dataset
 
 
 def open_dataset(
@@ -93,7 +108,7 @@ def open_dataset(
     """
     if not is_named(data):
         return _open_path(Path(data).expanduser(), settings, reading, checking, set(), holdout)
-    if reading.layout or reading.columns or reading.encoding:
+    if reading.layout or reading.columns or reading.encoding or reading.splits or reading.root:
         raise DaermError(f"{data} is read as it was added. To read it another way, give its path, or add it again.")
     if data == digits.NAME:
         return digits.rotated_digits(settings)
@@ -125,14 +140,17 @@ def _open_path(
     path: Path, settings: Settings, reading: Reading, checking: Checking | None, skipped: set[str], holdout: float
 ) -> Dataset:
     files = _files_at(path)
-    _refuse_options_of_other_forms(path, reading)
+    refuse_options_of_other_forms(path, reading)
+    needs_domain = checking is None or not checking.is_for_scoring
     if path.suffix.lower() == ".npz" and len(files) == 1:
-        dataset = read_arrays(files[0], settings, reading)
+        dataset = read_arrays(files[0], settings, reading, needs_domain)
     elif path.is_dir():
         listing, reading = read_domain_tree(path.absolute(), reading)
         dataset = dataset_of_readable(listing.without(skipped), settings, checking)
     else:
-        listing = read_tables(files, reading)
+        listing = read_tables(files, reading, needs_domain)
+        if checking is not None:
+            refuse_misplaced(listing.paths, listing.files[0], reading)
         dataset = dataset_of_readable(listing.without(skipped), settings, checking)
 
     dataset = dataclasses.replace(dataset, reading=reading)
@@ -153,7 +171,10 @@ def _files_at(path: Path) -> list[Path]:
     return files
 
 
-def _refuse_options_of_other_forms(path: Path, reading: Reading) -> None:
+def refuse_options_of_other_forms(path: Path, reading: Reading) -> None:
+    """Stop on an option that cannot apply to this form of DATA, and would otherwise be ignored."""
+    if reading.root and (path.is_dir() or path.suffix.lower() == ".npz"):
+        raise DaermError(f"--root is for the paths in a manifest or list, and {path} is neither. Leave it out.")
     options_for_files = reading.columns or reading.encoding
     misplaced = options_for_files if path.is_dir() else reading.layout
     if misplaced:

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ..core.errors import DaermError, choices_hint, warn
 from .validation import declarations, declare
 
+SPLITS = ("train", "val", "test")
 LEVELS = ("domain", "split", "class", "*")
 _COLUMN_ROLES = ("path", "label", "labels", "domain", "split", "is_train")
 
@@ -28,6 +30,10 @@ class Reading:
         Pairs of a role and the column or array that plays it.
     encoding
         That of a manifest or list that is not Unicode.
+    splits
+        Pairs of a code in the split column or level, and the split that it stands for.
+    root
+        The folder from which the relative paths of a manifest or list start. By default it is the file's own.
     skip_small_domains
         Leave out the domains that have too few inputs to split.
     allow_suspect
@@ -47,6 +53,8 @@ class Reading:
     layout: str | None = declare(None, "Such as domain/split/class.")
     columns: str | None = declare(None, "Such as path=filename,label=y,domain=location.")
     encoding: str | None = None
+    splits: str | None = declare(None, "Such as 0=train,1=val,2=test.")
+    root: str | None = declare(None, "The folder from which the paths of a manifest or list start.")
     skip_small_domains: bool = False
     allow_suspect: bool = False
     assume_domain_class: bool = False
@@ -57,6 +65,7 @@ class Reading:
     def __post_init__(self) -> None:
         self._check_layout()
         self.named_columns()  # which refuses an unknown role
+        self.split_codes()  # which refuses an unknown split
         self._check_encoding()
 
     @classmethod
@@ -83,6 +92,31 @@ class Reading:
                 raise DaermError(f"--columns takes pairs of a role and a column, like label=y, not {pair!r}. {hint}")
             named[role] = name.strip()
         return named
+
+    def split_codes(self) -> dict[str, str]:
+        """The name in SPLITS that `splits` gives to each code."""
+        split_of: dict[str, str] = {}
+        for pair in _items(self.splits):
+            code, equals, split = pair.rpartition("=")
+            code = code.strip()
+            split = split.strip().lower()
+            if not equals or split not in SPLITS:
+                raise DaermError(
+                    f"--splits takes pairs of a code and one of train, val and test, like 0=train,1=val,2=test, "
+                    f"not {pair!r}."
+                )
+            if split_of.setdefault(code, split) != split:
+                raise DaermError(f"--splits gives {code!r} to both {split_of[code]} and {split}. Choose one.")
+        return split_of
+
+    def start_of_paths(self, file: Path) -> Path:
+        """The folder from which the relative paths in the manifest or list `file` start."""
+        if not self.root:
+            return file.parent
+        root = Path(self.root).expanduser()
+        if not root.is_dir():
+            raise DaermError(f"--root {self.root} is not a folder. Give the one from which the paths in {file} start.")
+        return root
 
     def suspect(self, message: str) -> None:
         """Stop on data that would very likely give a number for the wrong task, or only warn if that is allowed."""

@@ -11,7 +11,7 @@ from .atomic import write_text
 from .home import home
 from .upgrades.datasets import upgraded_entry
 
-VERSION = 2
+VERSION = 3
 # The names that DomainBed's `datasets` module holds, beside which an added dataset must find its place.
 _RESERVED = re.compile(
     r"RotatedDigits|Debug\d*|(Colored|Rotated)?MNIST|VLCS|PACS|OfficeHome|TerraIncognita|DomainNet|SVIRO"

@@ -1,5 +1,6 @@
 """Checks of the task itself. Data can be well formed, and still give a number for something else than was meant."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -7,15 +8,19 @@ from typing import NamedTuple
 import numpy as np
 
 from ...core.errors import DaermError, few, warn
+from ...networks.choice import DEFAULT_BACKBONE, is_large
+from ...settings.declared import Settings
 from ...settings.reading import Reading
 from ..domains import Dataset, Domain
 from ..names import likeness, split_in
 from ..splits import Splits
 from .overlap import MANY, shared_inputs
-from .pictures import dim_range
+from .pictures import picture_problem
 
 _MOST_OVERLAPS = 5
 _MOST_SPELLINGS = 10
+_CODES_FOR_NO_LABEL = {"-1", "-9", "-99", "-100", "-999", "-9999", "99", "255", "999", "9999"}
+_WORDS_FOR_NO_LABEL = {"unlabeled", "unlabelled", "nolabel"}
 
 
 class Finding(NamedTuple):
@@ -45,9 +50,12 @@ def act_on(found: list[Finding], reading: Reading) -> None:
         reading.suspect("\n".join(grave))
 
 
-def findings(dataset: Dataset) -> Iterator[Finding]:
-    """What is suspect, whichever domains are held out. It also fills in `dataset.copies`."""
-    if len(dataset.classes) < 2:
+def findings(dataset: Dataset, is_for_scoring: bool = False) -> Iterator[Finding]:
+    """What is suspect, whichever domains are held out. It also fills in `dataset.copies`.
+
+    Data on which a model is only scored may have a single class.
+    """
+    if len(dataset.classes) < 2 and not is_for_scoring:
         yield _stop(f"There is only the class {dataset.classes[0]!r}. Check the labels, or name the --layout.")
     yield from _classes_spelt_alike(dataset)
     yield from _odd_domain_names(dataset.names)
@@ -121,15 +129,44 @@ def _odd_domain_names(names: list[str]) -> Iterator[Finding]:
 
 
 def _marks_for_no_label(classes: list[str]) -> Iterator[Finding]:
-    if "-1" in classes and len(classes) > 3 and "-2" not in classes:
-        yield _warning("The label -1 counts as a class. If it marks unlabelled rows, remove them.")
+    if len(classes) < 3:  # Two classes are often written as -1 and 1.
+        return
+    numbers = [int(name) for name in classes if re.fullmatch(r"-?[0-9]{1,18}", name)]
+    for name in classes:
+        if likeness(name) in _WORDS_FOR_NO_LABEL or (name in _CODES_FOR_NO_LABEL and _stands_apart(int(name), numbers)):
+            yield _warning(f"The label {name} counts as a class. If it marks unlabelled rows, remove them.")
+
+
+def _stands_apart(code: int, numbers: list[int]) -> bool:
+    """Whether a code is no part of the scale that the other classes form, as -1 is of -2 to 2, or 99 of 0 to 99."""
+    others = [number for number in numbers if number != code]
+    if code < 0:
+        return code - 1 not in others and all(number >= -1 for number in others)
+    return all(number < code / 2 for number in others)
+
+
+def signal_findings(dataset: Dataset, settings: Settings) -> Iterator[Finding]:
+    """Stop before arrays that look like signals, such as channels by time, get the default network for photographs."""
+    is_of_bytes = dataset.domains[0].inputs.preprocessing is not None
+    if is_of_bytes or settings.backbone is not None or not is_large(dataset.input_shape):
+        return
+    channels, height, width = dataset.input_shape
+    # Floats in three channels are mostly photographs that were prepared by hand, so those may be wider.
+    most_elongated = 4 if channels == 3 else 2
+    if max(height, width) >= most_elongated * min(height, width):
+        yield _stop(
+            f"Each input is {height} by {width}, which looks like a signal and not a picture. It would be taken for an "
+            f"image, and {DEFAULT_BACKBONE}, which was pretrained on ImageNet, would be fine-tuned on it. To train an "
+            "MLP, give one vector for each row, such as features of the signal or x.reshape(len(x), -1). To use an "
+            "image network, name it in the setting `backbone`."
+        )
 
 
 def _spoilt_pictures(dataset: Dataset) -> Iterator[Finding]:
     stride = len(dataset.domains) // 100 + 1
     problems = {}
     for domain in dataset.domains[::stride]:
-        problem = dim_range(list(domain.inputs.rows))
+        problem = picture_problem(list(domain.inputs.rows))
         if problem:
             problems[domain.name] = problem
     if problems:

@@ -14,6 +14,7 @@ from ...storage.upgrades.datasets import upgraded_features_header
 from ..inputs import TensorInputs
 from ..names import ordered, refuse_blanks, respelt, tidy
 from ..preprocessing import Preprocessing
+from .unused import warn_of_unused_sites
 
 FORMAT_VERSION = 2  # of the header that `write_arrays` adds
 
@@ -144,6 +145,19 @@ class ArrayFile:
         names = ordered(texts)
         number_of = {name: number for number, name in enumerate(names)}
         return names, np.array([number_of[text] for text in texts], dtype=np.int64)
+
+    def look_for_sites(self, rows: int) -> None:
+        """For a file without `domain`: warn if another array, with an entry for each of the `rows`, may name sites."""
+        named = self.reading.named_columns()
+        if "domain" in named:
+            return
+        used = {name for names in _NAMES.values() for name in names} | {name.lower() for name in named.values()}
+        unused = {}
+        for name, array in self.arrays.items():
+            has_one_per_row = array.shape in ((rows,), (rows, 1))
+            if name not in used and has_one_per_row and _holds_names(array.ravel()):
+                unused[name] = [_as_name(value) for value in array.ravel().tolist()]
+        warn_of_unused_sites(self.origin, "array", unused)
 
     def _from_one_hot(self, column: np.ndarray, role: str) -> np.ndarray:
         bad_rows = np.flatnonzero(column.sum(1) != 1)

@@ -21,9 +21,17 @@ _VECTOR_STEPS = 1001
 _VECTOR_CHECKPOINT_FREQ = 100
 
 
-def read_arrays(path: Path, settings: Settings, reading: Reading) -> Dataset:
-    """The dataset in an .npz of the user's, or in one that `write_arrays` wrote."""
-    return dataset_of_arrays(ArrayFile.load(path, reading), settings)
+def read_arrays(path: Path, settings: Settings, reading: Reading, needs_domain: bool = True) -> Dataset:
+    """The dataset in an .npz of the user's, or in one that `write_arrays` wrote.
+
+    Unless `needs_domain`, a file without that array is one site, which is named after the file.
+    """
+    file = ArrayFile.load(path, reading)
+    if not needs_domain and "domain" not in file:
+        rows = len(np.atleast_1d(file["x"]))
+        file.look_for_sites(rows)
+        file.arrays["domain"] = np.full(rows, path.stem)
+    return dataset_of_arrays(file, settings)
 
 
 def dataset_of_arrays(file: ArrayFile, settings: Settings) -> Dataset:
@@ -70,7 +78,7 @@ def _splits_of(file: ArrayFile, rows: int) -> np.ndarray | None:
     for role in roles:
         file.check_length(role, rows)
         columns[role] = file.texts(role)
-    splits = splits_from(columns.get("split"), columns.get("is_train"), file.where)
+    splits = splits_from(columns.get("split"), columns.get("is_train"), file.where, file.reading.split_codes())
     return np.array(splits, dtype=np.int8) if splits else None
 
 
@@ -81,6 +89,7 @@ def read_unlabelled(
     file = ArrayFile.load(path, reading)
     inputs = file.inputs(settings, known_shape=shape)
     if "domain" not in file:
+        file.look_for_sites(len(inputs))
         return inputs, None
     file.check_length("domain", len(inputs))
     names, envs = file.numbered("domain")

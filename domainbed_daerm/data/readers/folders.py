@@ -10,9 +10,10 @@ from ...core.errors import DaermError, few, listed
 from ...core.progress import note
 from ...settings.reading import Reading, warn_of_kept_reading
 from ..images import EXTENSIONS
-from ..names import SPLITS, TRAIN, WHOLE, split_in, tidy
+from ..names import SPLITS, TRAIN, WHOLE, split_in, split_named, tidy
 from .layout import Folder, infer_layout
 from .listing import Listing
+from .other_formats import ARRAY_SUFFIXES, AS_NPZ
 
 ImagesByFolder = dict[Folder, list[str]]
 
@@ -33,9 +34,22 @@ def read_domain_tree(root: Path, reading: Reading) -> tuple[Listing, Reading]:
     images = _images_by_folder(root)
     levels = _choose_layout(root, images, reading)
     _refuse_strays(root, images, levels)
-    listing = _listing_of(images, levels)
+    listing = _listing_of(images, levels, reading)
     _refuse_empty_domains(root, images, levels.index("domain"), set(listing.domains))
     return listing, dataclasses.replace(reading, layout="/".join(levels))
+
+
+def read_site_tree(root: Path, levels: list[str], reading: Reading) -> Listing:
+    """The images of one site, which is named after `root`. `levels` are those of a layout, without the domain.
+
+    With no levels, `root` is itself the folder of a class.
+    """
+    images = _images_by_folder(root)
+    _refuse_strays(root, images, levels)
+    site = tidy(root.resolve().name)
+    above = (site,) if levels else (site, site)
+    below_site = {(*above, *folder): paths for folder, paths in images.items()}
+    return _listing_of(below_site, ["domain", *(levels or ["class"])], reading)
 
 
 def read_class_tree(root: Path) -> list[tuple[str, str]]:
@@ -66,8 +80,8 @@ def find_images(root: Path) -> list[str]:
     if others:
         note(f"Ignoring {len(others)} files that are not named like images:{listed(others, limit=3)}")
     if not images:
-        has_arrays = any(path.lower().endswith((".npy", ".npz")) for path in others)
-        fix = "Arrays must be in one .npz, as x, y and domain." if has_arrays else "Check the path."
+        has_arrays = any(path.lower().endswith(ARRAY_SUFFIXES) for path in others)
+        fix = AS_NPZ if has_arrays else "Check the path."
         raise DaermError(f"There are no images under {root}. {fix}")
     return images
 
@@ -97,9 +111,11 @@ def _choose_layout(root: Path, images: ImagesByFolder, reading: Reading) -> list
     return assumed
 
 
-def _listing_of(images: ImagesByFolder, levels: list[str]) -> Listing:
+def _listing_of(images: ImagesByFolder, levels: list[str], reading: Reading) -> Listing:
+    if reading.splits and "split" not in levels:
+        raise DaermError("--splits is given, but no folder level holds splits. Name it with --layout.")
     names_by_role = {folder: dict(zip(levels, folder)) for folder in images}
-    split_of = _splits_of_folders(names_by_role) if "split" in levels else {}
+    split_of = _splits_of_folders(names_by_role, reading.split_codes()) if "split" in levels else {}
     listing = Listing()
     for folder, paths in images.items():
         if split_of.get(folder) == WHOLE:
@@ -112,13 +128,15 @@ def _listing_of(images: ImagesByFolder, levels: list[str]) -> Listing:
     return listing
 
 
-def _splits_of_folders(names_by_role: dict[Folder, dict[str, str]]) -> dict[Folder, int]:
+def _splits_of_folders(names_by_role: dict[Folder, dict[str, str]], codes: dict[str, str]) -> dict[Folder, int]:
     """Each folder's split, or WHOLE for one to leave out. It is empty if the folders fix no splits after all."""
     split_of = {}
     for folder, names in names_by_role.items():
-        split = split_in(names["split"]).split
+        split = split_named(names["split"], codes)
         if split is None:
-            raise DaermError(f"The folder {names['split']!r} is none of {few(SPLITS)}. Rename or move it.")
+            raise DaermError(
+                f"The folder {names['split']!r} is none of {few(SPLITS)}. Rename or move it, or see --splits."
+            )
         split_of[folder] = split
     if set(split_of.values()) == {WHOLE}:
         return {}

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...core.errors import DaermError
+from ...settings.reading import Reading
 from ..images import EXTENSIONS
 from ..names import split_in, tidy
 from .listing import Listing
@@ -24,8 +25,10 @@ def is_list(text: str) -> bool:
     return match is not None and os.path.splitext(match["path"])[1].lower() in EXTENSIONS
 
 
-def read_list(text: str, file: Path) -> Listing:
+def read_list(text: str, file: Path, reading: Reading) -> Listing:
     """The paths and labels in the `text` of `file`. Their domains are left for `name_domains`."""
+    if reading.splits:
+        raise DaermError(f"--splits is for a split column or level, and the list {file} has none. Leave it out.")
     listing = Listing()
     locate = None
     for number, line in _numbered_lines(text):
@@ -33,7 +36,7 @@ def read_list(text: str, file: Path) -> Listing:
         if match is None:
             raise DaermError(f"{file}, line {number} is not an image's path, a space and a label. Mend it.")
         if locate is None:
-            locate = Locator.fitting(file.parent, match["path"])
+            locate = Locator.fitting(reading.start_of_paths(file), match["path"])
         listing.paths.append(locate(match["path"]))
         listing.labels.append(tidy(match["label"]))
         listing.files.append(file)

@@ -2,8 +2,13 @@
 
 import os
 import re
+import shlex
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
+
+from ...core.errors import DaermError
+from ...settings.reading import Reading
 
 _SEPARATOR = re.compile(r"[\\/]")
 _WINDOWS_ROOT = re.compile(r"[A-Za-z]:[\\/]|\\\\")  # a drive or a network share
@@ -74,3 +79,18 @@ def _other_spellings(written: str) -> list[str]:
     # `write_manifest` writes the bytes of a name that are not UTF-8 as \xe9, and Python holds them as surrogates.
     spellings.append(_ESCAPED_BYTE.sub(lambda match: chr(0xDC00 + int(match[1], 16)), written))
     return spellings
+
+
+def refuse_misplaced(paths: Sequence[str], file: Path, reading: Reading) -> None:
+    """Stop if none of the `paths` that were located for `file` exists, since they then start from another folder."""
+    if not paths or any(os.path.exists(path) for path in paths):
+        return
+    written = os.path.relpath(paths[0], os.path.realpath(reading.start_of_paths(file)))
+    here = file.absolute().parent
+    nearby = [here, *sorted(here.glob("*/")), here.parent]
+    fitting = [folder for folder in nearby if os.path.isfile(folder / written)]
+    example = shlex.quote(str(fitting[0])) if fitting else "DIR"
+    raise DaermError(
+        f"None of the {len(paths)} images that {file} names is there; the first would be {paths[0]}. "
+        f"Name the folder from which its paths start, with --root {example}"
+    )

@@ -3,6 +3,7 @@
 import csv
 import functools
 import io
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,12 +18,14 @@ from .listing import LABEL_SEPARATOR, Listing
 from .locator import Locator
 from .split_column import splits_from
 from .text import as_cell, from_cell
+from .unused import warn_of_unused_sites
 
 Columns = dict[str, list[str]]  # the cells of the column that plays each role
 
 
-def read_manifest(text: str, file: Path, reading: Reading) -> Listing:
-    """The labelled images in the `text` of the manifest `file`."""
+def read_manifest(text: str, file: Path, reading: Reading, needs_domain: bool = True) -> Listing:
+    """The labelled images in the `text` of the manifest `file`. Without a column for them, the domains stay empty."""
+    needed = ("path", "label", "domain") if needs_domain else ("path", "label")
     named = reading.named_columns()
     names_label_sets = "labels" in named
     if names_label_sets:
@@ -30,23 +33,24 @@ def read_manifest(text: str, file: Path, reading: Reading) -> Listing:
 
     lines = io.StringIO(text, newline="")
     with _explaining_csv_errors(file):
-        header = find_header(lines, file, named, needed=("path", "label", "domain"))
+        header = find_header(lines, file, named, needed)
         _refuse_repeated_columns(header, file)
         line_numbers, columns = _read_columns(lines, header, file)
+        _look_for_sites(text, header, file, named)
     if not line_numbers:
         raise DaermError(f"{file} has a header but no rows. Add one row per image.")
 
-    locate = Locator(file.parent)
+    locate = Locator(reading.start_of_paths(file))
     listing = Listing(
         paths=[locate(path) for path in columns["path"]],
         labels=columns["label"],
-        domains=columns["domain"],
+        domains=columns.get("domain", []),
         files=[file] * len(line_numbers),
         lines=line_numbers,
         has_sets=names_label_sets or header.key_of("label") == "labels",
     )
     for role in ("path", "label", "domain"):
-        _refuse_empty_cells(columns[role], role, listing)
+        _refuse_empty_cells(columns.get(role, []), role, listing)
 
     split_column = columns.get("split")
     # A column called `set` or `phase` may be about something else.
@@ -55,7 +59,8 @@ def read_manifest(text: str, file: Path, reading: Reading) -> Listing:
         if split_column and is_surely_split:
             warn_of_kept_reading(f"The split column of {file} is ignored, so test rows are trained on.")
         split_column = None
-    listing.splits = splits_from(split_column, columns.get("is_train"), listing.where, is_surely_split)
+    codes = reading.split_codes()
+    listing.splits = splits_from(split_column, columns.get("is_train"), listing.where, codes, is_surely_split)
     return listing
 
 
@@ -65,6 +70,7 @@ def read_paths(text: str, file: Path, reading: Reading) -> tuple[list[str], list
     with _explaining_csv_errors(file):
         header = find_header(lines, file, reading.named_columns(), needed=("path",))
         rows = list(_rows(lines, header))
+        _look_for_sites(text, header, file, reading.named_columns())
 
     def cells_of(role: str) -> list[str]:
         cells = []
@@ -75,7 +81,7 @@ def read_paths(text: str, file: Path, reading: Reading) -> tuple[list[str], list
             cells.append(cell)
         return cells
 
-    locate = Locator(file.parent)
+    locate = Locator(reading.start_of_paths(file))
     paths = [locate(cell) for cell in cells_of("path")]
     if "domain" not in header.places:
         return paths, None
@@ -151,6 +157,18 @@ def _read_columns(lines: Iterator[str], header: Header, file: Path) -> tuple[lis
         for role, place in name_places.items():
             columns[role].append(name_in(row[place]))
     return line_numbers, columns
+
+
+def _look_for_sites(text: str, header: Header, file: Path, named: dict[str, str]) -> None:
+    if "domain" in header.places or "domain" in named:
+        return
+    lines = itertools.islice(io.StringIO(text, newline=""), header.line, None)
+    rows = [row for _, row in _rows(lines, header)]
+    unused = {}
+    for place, name in enumerate(header.names):
+        if place not in header.places.values():
+            unused[name] = [row[place].strip() for row in rows]
+    warn_of_unused_sites(file, "column", unused)
 
 
 def _refuse_empty_cells(column: list[str], role: str, listing: Listing) -> None:

@@ -4,12 +4,22 @@ from pathlib import Path
 
 from ...core.errors import DaermError
 
+AS_NPZ = (
+    "Save the rows of all sites in one .npz, with a label and a site for each row: "
+    "numpy.savez('data.npz', x=inputs, y=labels, domain=sites)"
+)
+_OTHER_ARRAYS = (".h5", ".hdf5", ".nc", ".pt", ".pth", ".pkl", ".pickle", ".safetensors")
+ARRAY_SUFFIXES = (".npy", ".npz", ".mat", *_OTHER_ARRAYS)
+
 _ADVICE = {
     (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar"): (
         "is an archive. Unpack it first, and give the folder."
     ),
     (".xlsx", ".xls", ".ods", ".parquet"): "is not text. Save it as CSV.",
-    (".npy",): "holds a single array. Save x, y and domain together, with numpy.savez, in an .npz.",
+    (".npy",): f"holds a single array. {AS_NPZ}",
+    (".npz",): f"is one of several files, and arrays must be in one. {AS_NPZ}",
+    (".mat",): f"is a MATLAB file, which scipy.io.loadmat reads. {AS_NPZ}",
+    _OTHER_ARRAYS: f"is not read as data. {AS_NPZ}",
 }
 
 

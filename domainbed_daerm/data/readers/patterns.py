@@ -5,7 +5,7 @@ from pathlib import Path
 from ...core.errors import DaermError
 from ...core.progress import note
 from ...settings.reading import Reading
-from ..names import TRAIN, WHOLE, refuse_blanks, respelt, split_in
+from ..names import TEST, TRAIN, WHOLE, refuse_blanks, respelt, split_in, tidy
 from .listing import Listing
 from .lists import is_list, name_domains, read_list, refuse_renumbered
 from .manifest import read_manifest
@@ -13,15 +13,19 @@ from .other_formats import refuse_other_format
 from .text import read_text
 
 
-def read_tables(files: list[Path], reading: Reading) -> Listing:
-    """The rows of all the manifests or lists. Where there are several, their names may give the splits."""
+def read_tables(files: list[Path], reading: Reading, needs_domain: bool = True) -> Listing:
+    """The rows of all the manifests or lists. Where there are several, their names may give the splits.
+
+    Unless `needs_domain`, a manifest without that column is one site, which is named after the file.
+    """
     split_of = _splits_by_name(files)
-    parts = {file: _read(file, reading) for file in split_of}
+    parts = {file: _read(file, reading, needs_domain) for file in split_of}
     kinds = {(bool(part.domains), part.has_sets) for part in parts.values()}
     if len(kinds) > 1:
         raise DaermError(f"{files[0]} and the files beside it are not all of one kind. Narrow the pattern.")
     if len(parts) > 1:
         _give_splits(parts, split_of)
+        parts = _without_whole_test_lists(parts)
 
     listing = Listing.joined(list(parts.values()))
     if not listing.domains:
@@ -35,12 +39,16 @@ def read_tables(files: list[Path], reading: Reading) -> Listing:
     return listing
 
 
-def _read(file: Path, reading: Reading) -> Listing:
+def _read(file: Path, reading: Reading, needs_domain: bool) -> Listing:
     refuse_other_format(file)
     text = read_text(file, reading.encoding)
     if is_list(text):
-        return read_list(text, file)
-    return read_manifest(text, file, reading)
+        return read_list(text, file, reading)
+    listing = read_manifest(text, file, reading, needs_domain)
+    if not listing.domains:
+        site = split_in(file.stem).rest or file.absolute().parent.name
+        listing.domains = [tidy(site)] * len(listing.paths)
+    return listing
 
 
 def _family(file: Path) -> tuple[Path, str]:
@@ -62,9 +70,8 @@ def _splits_by_name(files: list[Path]) -> dict[Path, int | None]:
         elif rest and _family(file) not in families_with_train:
             split_of[file] = TRAIN  # `west_all` is all that there is of that domain to train on.
         else:
-            ignored.append(file.name)
-    if ignored:
-        note(f"Ignoring {', '.join(ignored)}, which would repeat the splits beside them.")
+            ignored.append(file)
+    _note_ignored(ignored)
     return split_of
 
 
@@ -77,6 +84,27 @@ def _give_splits(parts: dict[Path, Listing], split_of: dict[Path, int | None]) -
     lacking = [file for file, part in parts.items() if not part.splits]
     if 0 < len(lacking) < len(parts):
         raise DaermError(f"{lacking[0]} names no split, as the others do. Rename it, or narrow the pattern.")
+
+
+def _without_whole_test_lists(parts: dict[Path, Listing]) -> dict[Path, Listing]:
+    """In PACS's official lists, a domain's `test` is just its `train` and `crossval` again, so it counts as `full`."""
+    test_files = [file for file, part in parts.items() if set(part.splits) == {TEST}]
+    other_rows: dict[tuple[Path, str], set[tuple[str, str]]] = {_family(file): set() for file in test_files}
+    for file, part in parts.items():
+        if file not in test_files and _family(file) in other_rows:
+            other_rows[_family(file)].update(zip(part.paths, part.labels))
+
+    whole = []
+    for file in test_files:
+        if set(zip(parts[file].paths, parts[file].labels)) == other_rows[_family(file)]:
+            whole.append(file)
+    _note_ignored(whole)
+    return {file: part for file, part in parts.items() if file not in whole}
+
+
+def _note_ignored(files: list[Path]) -> None:
+    if files:
+        note(f"Ignoring {', '.join(file.name for file in files)}, which would repeat the splits beside them.")
 
 
 def _refuse_repeats(listing: Listing) -> None:

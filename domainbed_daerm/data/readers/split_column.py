@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ...core.errors import DaermError
-from ..names import TRAIN, VAL, WHOLE, split_in
+from ..names import TEST, TRAIN, VAL, WHOLE, split_in, split_named
 
 Column = Sequence[str] | None
 
@@ -13,7 +13,9 @@ Column = Sequence[str] | None
 _SPLIT_OF_FLAG = {"1": TRAIN, "true": TRAIN, "yes": TRAIN, "0": VAL, "false": VAL, "no": VAL}
 
 
-def splits_from(split: Column, is_train: Column, where: Callable[[int], str], is_sure: bool = True) -> list[int]:
+def splits_from(
+    split: Column, is_train: Column, where: Callable[[int], str], codes: Mapping[str, str], is_sure: bool = True
+) -> list[int]:
     """TRAIN, VAL or TEST for each row, or an empty list if neither column says.
 
     Parameters
@@ -22,13 +24,23 @@ def splits_from(split: Column, is_train: Column, where: Callable[[int], str], is
         The cells of the two columns, or None for one that is absent.
     where
         Says for a row's number where the user can find that row.
+    codes
+        The split that --splits gives to each code.
     is_sure
         Whether `split` is surely about splits. If not, it is ignored unless most of its cells name one.
     """
-    by_flag = _read(is_train or [], _split_of_flag, where, "is_train", "true or false")
-    if not split or not (is_sure or _mostly_names_splits(split)):
+    if codes and not split:
+        raise DaermError("--splits is given, but there is no split column. Name it with --columns split=NAME.")
+
+    def split_of_name(cell: str) -> int | None:
+        named = split_named(cell, codes)
+        return None if named == WHOLE else named
+
+    by_flag = _read(is_train or [], _split_of_flag, where, "is_train", "Write true or false")
+    if not split or not (is_sure or codes or _mostly_names_splits(split)):
         return by_flag
-    by_name = _read(split, _split_of_name, where, "split", "train, val or test")
+    advice = "Write train, val or test, say what each code means with --splits, as in --splits 0=train,1=val,2=test"
+    by_name = _read(split, split_of_name, where, "split", advice)
     for row, (flagged, named) in enumerate(zip(by_flag, by_name)):
         if (flagged == TRAIN) != (named == TRAIN):
             raise DaermError(f"{where(row)}: split and is_train disagree. Ignore one, as with --columns is_train=")
@@ -36,7 +48,7 @@ def splits_from(split: Column, is_train: Column, where: Callable[[int], str], is
 
 
 def _mostly_names_splits(column: Sequence[str]) -> bool:
-    naming = sum(count for cell, count in Counter(column).items() if _split_of_name(cell) is not None)
+    naming = sum(count for cell, count in Counter(column).items() if split_in(cell).split in (TRAIN, VAL, TEST))
     return naming > len(column) / 2
 
 
@@ -45,13 +57,8 @@ def _split_of_flag(cell: str) -> int | None:
     return _SPLIT_OF_FLAG.get(without_zero_fraction)
 
 
-def _split_of_name(cell: str) -> int | None:
-    split = split_in(cell).split
-    return None if split == WHOLE else split
-
-
 def _read(
-    column: Sequence[str], meaning: Callable[[str], int | None], where: Callable[[int], str], name: str, words: str
+    column: Sequence[str], meaning: Callable[[str], int | None], where: Callable[[int], str], name: str, advice: str
 ) -> list[int]:
     split_of_cell = {}
     for cell in set(column):
@@ -63,6 +70,6 @@ def _read(
         first = strange_rows[0]
         raise DaermError(
             f"{where(first)}: {name} is {column[first]!r} ({len(strange_rows)} such rows). "
-            f"Write {words}, or ignore the column with --columns {name}="
+            f"{advice}, or ignore the column with --columns {name}="
         )
     return [split_of_cell[cell] for cell in column]
