@@ -37,7 +37,8 @@ def assert_same_distributions(ours, theirs):
 
 @pytest.mark.parametrize("size", [(227, 227), (4000, 3000), (640, 400), (300, 1200), (5, 4)])
 def test_crops_are_drawn_as_torchvision_draws_them(size):
-    image, count = torch.empty(3, size[1], size[0], device="meta"), 1500
+    image = torch.empty(3, size[1], size[0], device="meta")
+    count = 1500
     theirs = [transforms.RandomResizedCrop.get_params(image, (0.7, 1), (3 / 4, 4 / 3)) for _ in range(count)]
     drawn = augmentation.draw(np.arange(count), np.tile(size, (count, 1))).astype(float)
     extent = np.abs(drawn[:, [0, 4]]) * size
@@ -51,7 +52,8 @@ def test_the_colour_changes_are_torchvisions_in_the_drawn_order(seed):
     x = expected = torch.rand(1, 3, 6, 6, generator=torch.Generator().manual_seed(seed)).round(decimals=1)
     drawn = torch.from_numpy(augmentation.draw(np.array([seed]), np.array([[6, 6]])))
     drawn[0, :6] = torch.tensor([1, 0, 0, 0, 1, 0])
-    blends, changes = drawn[0, 7:].view(7, 3).tolist(), []
+    blends = drawn[0, 7:].view(7, 3).tolist()
+    changes = []
     for slot, (factor, of_grey, of_mean) in enumerate(blends[:6]):
         expected = TF.adjust_hue(expected, drawn[0, 6].item()) if slot == 3 else expected
         if factor != 1:
@@ -65,8 +67,10 @@ def test_the_colour_changes_are_torchvisions_in_the_drawn_order(seed):
 @pytest.mark.parametrize("size", [(40, 40), (300, 120), (150, 210)])
 def test_augmented_images_are_distributed_like_torchvisions(tmp_path, size):
     patches = np.random.default_rng(0).integers(256, size=(4, 4, 3), dtype=np.uint8)
-    Image.fromarray(patches).resize(size, Image.Resampling.BICUBIC).save(path := str(tmp_path / "a.png"))
-    rows, seeds = np.zeros(600, int), np.arange(600)
+    path = str(tmp_path / "a.png")
+    Image.fromarray(patches).resize(size, Image.Resampling.BICUBIC).save(path)
+    rows = np.zeros(600, int)
+    seeds = np.arange(600)
     ours = StoredImages([path], Store([path], PLAIN, open_image), augment=True)
     both = ours.unpack(ours.pack(rows, seeds)), ImageFiles([path], PLAIN, augment=True).read(rows, seeds)
 
@@ -140,13 +144,15 @@ def test_a_killed_build_goes_on_and_a_cut_store_is_built_again(paths, daerm):
 
 def test_lack_of_space_is_found_before_decoding(paths, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=1000))
+    opened = []
     with pytest.raises(DaermError, match=r"only 0 MB are free\. Set DAERM_HOME to a folder with 101 MB free"):
-        Store(paths, PLAIN, counting(opened := []))
+        Store(paths, PLAIN, counting(opened))
     assert not opened
 
 
 def test_a_held_store_uploads_only_numbers_and_gives_the_same_batch(paths):
-    files, rows = StoredImages(paths, Store(paths, PLAIN, open_image), augment=True), np.array([5, 2, 5])
+    files = StoredImages(paths, Store(paths, PLAIN, open_image), augment=True)
+    rows = np.array([5, 2, 5])
     feed = Feed([files], DEVICE)
     (mapped,) = feed.stream(lambda _: (0, rows, np.arange(3)), [0])
     files.store.hold(DEVICE)

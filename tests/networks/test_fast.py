@@ -74,17 +74,20 @@ def with_statistics(network):
 
 
 def outcome(network, use):
+    """The network's state and gradients after `use`, and what that returned."""
     with seeded(0):
         result = use(network)
-    grads = {f"{name}.grad": p.grad for name, p in network.named_parameters() if p.grad is not None}
-    return {**network.state_dict(), **grads, **({} if result is None else {"result": result.detach()})}
+    found = dict(network.state_dict())
+    found |= {f"{name}.grad": p.grad for name, p in network.named_parameters() if p.grad is not None}
+    if result is not None:
+        found["result"] = result.detach()
+    return found
 
 
-def assert_alike(network, use, bf16=False, **tolerance):
+def assert_alike(network, use, bf16=False, rtol=1e-3, atol=1e-4):
     expected = outcome(copy.deepcopy(network), use)
-    assert_same_tensors(
-        outcome(fast.accelerate(network, bf16), use), expected, **tolerance or {"rtol": 1e-3, "atol": 1e-4}
-    )
+    found = outcome(fast.accelerate(network, bf16), use)
+    assert_same_tensors(found, expected, rtol=rtol, atol=atol)
 
 
 def inputs(rows=5, device="cpu"):
@@ -119,7 +122,8 @@ def test_folding_takes_each_norms_own_epsilon_and_those_without_weights():
 def test_a_convolution_that_feeds_more_than_its_norm_is_not_folded():
     class Branching(nn.Sequential):
         def forward(self, x):
-            return self[1](x := self[0](x)) + x
+            x = self[0](x)
+            return self[1](x) + x
 
     assert foldable_pairs(Branching(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3))) == []
 
@@ -142,8 +146,8 @@ def differentiating_twice(net):
 def going_back_twice(net):
     first = net(inputs())
     first.sum().backward(retain_graph=True)
-    second, training = net(inputs()), net.training
-    net.train(not training)
+    second = net(inputs())
+    net.train(not net.training)
     (first.square().sum() + second.sum()).backward()
 
 
@@ -192,12 +196,23 @@ def leaving_a_parameter_unused(net):
 
 def differentiating_the_input(net):
     accumulating(net)
-    return torch.autograd.grad(net(x := inputs().requires_grad_()).square().sum(), x)[0]
+    x = inputs().requires_grad_()
+    return torch.autograd.grad(net(x).square().sum(), x)[0]
 
 
-TRAPS = [overlapping, accumulating, differentiating_twice, going_back_twice, training_a_copy, moving_the_weights]
-TRAPS += [replacing_a_layer_and_a_buffer]
-TRAPS += [changing_modes_and_shapes, hooking, leaving_a_parameter_unused, differentiating_the_input]
+TRAPS = [
+    overlapping,
+    accumulating,
+    differentiating_twice,
+    going_back_twice,
+    training_a_copy,
+    moving_the_weights,
+    replacing_a_layer_and_a_buffer,
+    changing_modes_and_shapes,
+    hooking,
+    leaving_a_parameter_unused,
+    differentiating_the_input,
+]
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -360,12 +375,14 @@ def test_steps_on_this_device_in_either_precision_follow_plain_ones():
     def use(net):
         for _ in range(recorder.PATIENCE + 3):
             net.zero_grad()
-            (output := net(inputs(device=DEVICE))).square().sum().backward()
+            output = net(inputs(device=DEVICE))
+            output.square().sum().backward()
         assert output.dtype == torch.float32
         return output
 
     for bf16, tolerance in ((False, 1e-3), (True, 0.2)):
-        assert_alike(network := small(frozen=True).to(DEVICE), use, bf16, rtol=tolerance, atol=tolerance)
+        network = small(frozen=True).to(DEVICE)
+        assert_alike(network, use, bf16, rtol=tolerance, atol=tolerance)
         assert fast.is_replayed(network) == (DEVICE.type == "cuda")
 
 
@@ -374,7 +391,9 @@ def test_every_algorithm_of_domainbed_gets_the_same_gradients(domainbed, graphs,
     """In double precision, and past the steps at which some change their ways."""
     monkeypatch.setattr(torch.Tensor, "cuda", lambda self, *args: self)  # TRM and others call it
     monkeypatch.setattr(nn.Module, "cuda", lambda self, *args: self)
-    original, seen, replayed = torch.optim.Adam.step, [], set()
+    original = torch.optim.Adam.step
+    seen = []
+    replayed = set()
 
     def step(self, *args):
         seen.extend(p.grad.clone() for group in self.param_groups for p in group["params"] if p.grad is not None)
@@ -382,16 +401,17 @@ def test_every_algorithm_of_domainbed_gets_the_same_gradients(domainbed, graphs,
 
     def resnet(self, shape, hparams):
         nn.Module.__init__(self)
-        self.network, self.n_outputs, self.hparams = small(), 6, hparams
+        self.network = small()
+        self.n_outputs = 6
+        self.hparams = hparams
         self.network[0] = nn.Conv2d(shape[0], 4, 3)
-        self.dropout, self.activation = nn.Dropout(0.1), nn.Identity()
+        self.dropout = nn.Dropout(0.1)
+        self.activation = nn.Identity()
         self.train()
 
     def by_row(self, logits, y):  # Fishr's own needs a BackPACK and a torch as old as DomainBed's pins
-        losses, weights = (
-            nn.functional.cross_entropy(logits, y, reduction="none"),
-            dict(self.classifier.named_parameters()),
-        )
+        losses = nn.functional.cross_entropy(logits, y, reduction="none")
+        weights = dict(self.classifier.named_parameters())
         rows = [torch.autograd.grad(loss, list(weights.values()), create_graph=True) for loss in losses]
         return {name: torch.stack(column).flatten(1) for name, column in zip(weights, zip(*rows))}
 
@@ -404,7 +424,8 @@ def test_every_algorithm_of_domainbed_gets_the_same_gradients(domainbed, graphs,
     torch.set_default_dtype(torch.float64)
     try:
         for name in names:
-            results, before = [], Graph.replayed
+            results = []
+            before = Graph.replayed
             for is_fast in (False, True):
                 hparams = domainbed.hparams_registry.default_hparams(name, "PACS")
                 hparams |= {key: 2 for key in hparams if "iters" in key or key in ("linear_steps", "d_steps_per_g")}
@@ -419,7 +440,8 @@ def test_every_algorithm_of_domainbed_gets_the_same_gradients(domainbed, graphs,
                 assert_same_tensors(*results, rtol=1e-5, atol=1e-7)
             except AssertionError as error:
                 raise AssertionError(name) from error
-            replayed |= {name} if Graph.replayed > before else set()
+            if Graph.replayed > before:
+                replayed.add(name)
     finally:
         torch.set_default_dtype(torch.float32)
     assert len(names) > 30 and set(names) - replayed == {"ARM"}  # whose backbone's input needs a gradient

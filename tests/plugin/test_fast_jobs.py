@@ -23,7 +23,8 @@ def pacs(tmp_path, monkeypatch):
     """Settings for a tiny backbone, with a PACS of grey noise in `tmp_path`."""
     image_tree(tmp_path / "PACS", "abcd", side=40)
     monkeypatch.setenv("DAERM_WORKERS", "0")
-    save_file(timm.create_model("test_resnet").state_dict(), weights := tmp_path / "w.safetensors")
+    weights = tmp_path / "w.safetensors"
+    save_file(timm.create_model("test_resnet").state_dict(), weights)
     return {"backbone": "test_resnet", "backbone_weights": str(weights), "batch_size": 2, "freeze_bn": True}
 
 
@@ -39,7 +40,8 @@ def test_the_loaders_give_domainbeds_images_labels_and_weights(domainbed, pacs, 
     assert sorted(nearest.tolist()) == list(range(7)) and y.tolist() == [test[i][1] for i in nearest]
 
     only = torch.eye(7)[2].double()
-    x, y = next(iter(loader := fast_data_loader.InfiniteDataLoader(training, only, 3, 8)))
+    loader = fast_data_loader.InfiniteDataLoader(training, only, 3, 8)
+    x, y = next(iter(loader))
     assert y.tolist() == [training[2][1]] * 3 and not torch.equal(x[0], x[1]) and loader._daerm_batches
 
 
