@@ -72,7 +72,7 @@ def refusing_randomness(network: nn.Module, device: torch.device) -> Iterator[No
 
 def _random_states(device: torch.device) -> list[object]:
     _, numpy_key, *numpy_rest = np.random.get_state()
-    states = [random.getstate(), list(numpy_key), numpy_rest, torch.get_rng_state().tolist()]
+    states: list[object] = [random.getstate(), list(numpy_key), numpy_rest, torch.get_rng_state().tolist()]
     if device.type == "cuda":
         states.append(torch.cuda.get_rng_state(device).tolist())
     return states

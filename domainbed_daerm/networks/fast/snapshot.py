@@ -20,7 +20,7 @@ class Snapshot:
     def __init__(self, network: nn.Module) -> None:
         # Without the network itself, which holds this object and must be freed as soon as it is dropped.
         self.layers = list(network.modules())[1:]
-        self.parameters = list(network.parameters())
+        self.parameters: list[Tensor] = list(network.parameters())
         self._members = self._members_of(network)
         self._tensors = [member for member in self._members if isinstance(member, Tensor)]
         self._places = self._current_places()
