@@ -36,7 +36,7 @@ def _needs_of(flags: Mapping[str, str], added_datasets: Mapping[str, catalog.Ent
     dataset = flags["dataset"]
     draw = int(flags.get("hparams_seed", 0))
     trial = int(flags.get("trial_seed", 0))
-    given = json.loads(flags.get("hparams") or "{}")
+    given = dict(json.loads(flags.get("hparams") or "{}"))
     side = _side_of_images(dataset, added_datasets.get(dataset), given.get("image_size"))
     hparams = _resolved_hparams(flags["algorithm"], dataset, draw, trial, side, given)
 
