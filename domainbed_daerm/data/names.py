@@ -24,6 +24,7 @@ _SPLIT_OF_WORD = {word: split for split, words in _WORDS_FOR.items() for word in
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # It finds the words of snake_case, CamelCase and CAPITALS.
 _WORD_ENDING = re.compile(r"(?<=...)(set|data)$")  # as in `trainset` and `testdata`
 _SEPARATORS = "_-. "
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")  # Text that was copied from a terminal may hold these, unseen.
 
 _BLANKS = {"", "nan", "NaN", "NAN", "<NA>", "#N/A", "N/A", "n/a", "NULL", "#VALUE!", "#REF!"}
 _BLANKS_AMONG_NUMBERS = {"NA", "na", "None", "none", "null", "?", "-", "."}  # Among words, these may be real names.
@@ -74,7 +75,8 @@ def split_named(name: str, codes: Mapping[str, str]) -> int | None:
 
 
 def likeness(name: str) -> str:
-    """A key that is equal for names that differ only in case, separators or the way a number is written."""
+    """A key that is equal for names that differ only in case, width, separators or the way a number is written."""
+    name = _COLOUR_CODE.sub("", unicodedata.normalize("NFKC", name))
     if _ANY_NUMBER.fullmatch(name):
         return repr(float(name.replace(",", ".")))
     return re.sub(r"[\s_\u200b\ufeff-]", "", name.casefold()) or name

@@ -324,3 +324,10 @@ def test_evaluate_takes_a_single_site_in_its_usual_forms(daerm, model, tmp_path)
     daerm("predict", model, east, "--output", tmp_path / "predicted.csv")
     is_right = pd.read_csv(tmp_path / "predicted.csv")["label"] == "dog"
     assert scores(east)["accuracy"][0] == is_right[holdout(5, 0.2, 0, 0)[0]].mean()
+
+
+@pytest.mark.parametrize("spelling", ["\uff44\uff4f\uff47", "\x1b[32mdog\x1b[0m"], ids=["full width", "coloured"])
+def test_a_class_that_only_looks_the_same_is_found(daerm, tmp_path, spelling):
+    labels = ["bird", "dog"] * 5 + ["bird", spelling] * 5
+    np.savez(tmp_path / "a.npz", x=np.eye(20), y=labels, domain=np.arange(20) // 10)
+    assert "spell 1 classes differently" in daerm("dataset", "show", tmp_path / "a.npz", code=2)

@@ -38,7 +38,7 @@ def _warning(message: str) -> Finding:
     return Finding(False, message)
 
 
-def act_on(found: list[Finding], reading: Reading) -> None:
+def act_on(found: Iterable[tuple[bool, str]], reading: Reading) -> None:
     """Give the warnings, and then stop once with all the graver findings, unless `reading` allows suspect data."""
     grave = []
     for stops, message in found:
@@ -191,7 +191,7 @@ def held_out_findings(dataset: Dataset, splits: Splits) -> Iterator[Finding]:
     if len(dataset.classes) < 2:
         raise DaermError(f"There is only the class {dataset.classes[0]!r}, so there is nothing to learn.")
     trained = [splits.ins[env] for env in splits.train]
-    is_trained_class = _has_class(trained, dataset.classes).any(0)
+    is_trained_class = _has_class(trained, dataset.classes).sum(0) > 0
     if is_trained_class.sum() < 2:
         only_class = dataset.classes[is_trained_class.argmax()]
         yield _stop(f"The training domains have only the class {only_class!r}. Hold out others.")

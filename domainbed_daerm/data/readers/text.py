@@ -28,7 +28,7 @@ def read_text(path: Path, encoding: str | None = None, fix: str = "name its enco
         raise DaermError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     if not content:
         raise DaermError(f"{path} is empty. Fill it in, or leave it out.")
-    decoded = UnicodeDammit(content, user_encodings=[encoding or "utf-8", "windows-1252"])
+    decoded = UnicodeDammit(content, user_encodings=[encoding] if encoding else ["utf-8", "windows-1252"])
 
     text = decoded.unicode_markup or ""
     if "\0" in text[:1024]:
