@@ -45,7 +45,7 @@ def write_configs(records: pd.DataFrame, selected: pd.DataFrame, folder: Path) -
 
 def _config(run: Run) -> dict[str, Any]:
     args = run.args
-    config = {"algorithm": run.algorithm, "test_envs": [f"index:{env}" for env in args["test_envs"]]}
+    config: dict[str, Any] = {"algorithm": run.algorithm, "test_envs": [f"index:{env}" for env in args["test_envs"]]}
     config |= {name: args[name] for name in _COPIED_FLAGS if args.get(name) is not None}
     config |= Reading.among(args).options()
     data = _data_of(run)

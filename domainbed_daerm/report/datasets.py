@@ -42,7 +42,7 @@ def dataset_labels(runs: Sequence[Run]) -> dict[Run, str]:
     for run in runs:
         by_name[run.args["dataset"]].append(run)
 
-    labels = {}
+    labels: dict[Run, str] = {}
     for name, namesakes in by_name.items():
         by_digest = _grouped_by_digest(namesakes)
         if len(by_digest) == 1:

@@ -64,7 +64,7 @@ def _has_metrics(record: Record) -> bool:
 
 
 def _winner_of_each_trial(runs: list[Run]) -> list[Candidate]:
-    by_trial = defaultdict(list)
+    by_trial: dict[int, list[Candidate]] = defaultdict(list)
     for run in runs:
         by_trial[run.args["trial_seed"]] += [Candidate(record["val_acc"], run, record) for record in run.records]
     return [max(by_trial[trial], key=lambda candidate: candidate.val) for trial in sorted(by_trial)]

@@ -71,9 +71,7 @@ def gain_table(selected: pd.DataFrame, method: str) -> Table:
         bounds: list[Score | None] = [None, None]
         if gain.count > 1:
             bounds = [Score(gain.mean - gain.margin, None, marked), Score(gain.mean + gain.margin, None, marked)]
-        rows.append(
-            [dataset, algorithm, baseline, Score(gain.mean, None, marked), *bounds, f"{gain.count} {gain.unit}"]
-        )
+        rows.append([dataset, algorithm, baseline, Score(gain.mean, None, marked), *bounds, gain.basis])
     header = ["Dataset", "Algorithm", "Baseline", "Gain", "95% from", "95% to", "Paired over"]
     legend = "The difference in accuracy on held-out domains, in points, with its paired 95% t interval."
     return Table(f"Gain over the baseline, by {method}", header, rows, legend=legend)

@@ -58,6 +58,12 @@ class Gain:
     count: int
     unit: str
 
+    @property
+    def basis(self) -> str:
+        """What it is paired over, in words, such as "3 trials"."""
+        unit = self.unit if self.count > 1 else self.unit.removesuffix("s")
+        return f"{self.count} {unit}"
+
     @classmethod
     def of(cls, paired: pd.DataFrame) -> "Gain":
         """From a table with `trial`, `env` and `gain`.

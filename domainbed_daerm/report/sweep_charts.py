@@ -37,7 +37,7 @@ def accuracy_chart(selected: pd.DataFrame, dataset: str, domains: list[str], col
         whiskers = [np.nan if score is None or score.error is None else score.error for score in scores]
         series.append(_Series(label, heights, whiskers, chosen["marked"].any()))
     has_errors = any(np.isfinite(each.whiskers).any() for each in series)
-    y_label = "accuracy (%), with each domain's standard error" if has_errors else "accuracy (%), in one trial"
+    y_label = "accuracy (%), with standard errors" if has_errors else "accuracy (%), in one trial"
     return _bars(series, dataset, y_label, domains, colours)
 
 

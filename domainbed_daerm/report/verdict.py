@@ -42,4 +42,4 @@ def _sentence(algorithm: str, baseline: str, paired: pd.DataFrame) -> str:
     else:
         verdict = "within the noise, so more --n_trials would be needed to be sure"
     interval = f"{gain.mean - gain.margin:.1f} to {gain.mean + gain.margin:.1f}"
-    return f"{finding}; that is {verdict} (95% interval {interval}, over {gain.count} {gain.unit})."
+    return f"{finding}; that is {verdict} (95% interval {interval}, over {gain.basis})."

@@ -235,6 +235,30 @@ def test_an_accounts_limit_makes_the_launcher_pack(tmp_path, monkeypatch, capsys
     assert "--cpus-per-task=8 " in (tmp_path / "script").read_text().partition("\nsrun")[2]
 
 
+def test_slurm_chains_the_second_wave_to_the_first_and_waits_for_both(tmp_path, monkeypatch):
+    """Stands in for a cluster on which the second job is killed outright."""
+    programs = {
+        "scontrol": "true",
+        "squeue": "true",
+        "srun": "true",
+        "sbatch": f'cd {tmp_path}; echo >> count; n=$(wc -l < count); cp "$1" script$n; echo Submitted batch job $n',
+    }
+    for name, body in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("DAERM_SLURM_WAIT", "True")
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    jobs = [Command(script(tmp_path / name, "true").line, Needs(pretraining="shared")) for name in "ab"]
+    (tmp_path / "a/done").touch()
+    (tmp_path / "b/results.jsonl").write_text("partial\n")
+    with pytest.raises(SystemExit, match=r"(?s)1 of 2 jobs failed.*/b\n.*it never started"):
+        slurm.launch(jobs)
+    assert "--dependency" not in (tmp_path / "script1").read_text()
+    assert "--dependency=afterany:1" in (tmp_path / "script2").read_text()
+    assert (tmp_path / "b/results.attempt1.jsonl").read_text() == "partial\n"
+
+
 def slurm_answers():
     if not shutil.which("sbatch") or not shutil.which("scontrol"):
         return False
