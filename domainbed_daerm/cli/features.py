@@ -8,7 +8,7 @@ from .common import DATA_HELP, add_device, add_output, add_reading, check_output
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments of `daerm features`."""
     parser.add_argument("data", metavar="DATA", help=DATA_HELP)
-    parser.add_argument("--backbone", required=True, metavar="NAME", help="a timm model, such as resnet50.a1_in1k")
+    parser.add_argument("--backbone", required=True, metavar="NAME", help="a timm model, or transformers:NAME")
     parser.add_argument("--backbone_weights", type=path, metavar="FILE", help="its weights, in place of a download")
     parser.add_argument(
         "--image_size", type=int, metavar="PIXELS", help="default: 224 for files; arrays keep their size"

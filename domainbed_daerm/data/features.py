@@ -13,8 +13,9 @@ from torch.nn.functional import interpolate
 
 from ..core.errors import DaermError
 from ..core.prefetch import prefetch
-from ..core.progress import progress
-from ..networks.choice import make_backbone
+from ..core.progress import progress, say
+from ..networks.backbones import with_absolute_folder, with_backbone_config
+from ..networks.choice import described_network, make_backbone
 from ..settings.declared import Settings
 from ..storage.tensors import read_tensors, write_tensors
 from .domains import Dataset, Domain
@@ -34,6 +35,8 @@ class FrozenBackbone:
             {
                 "backbone": preprocessing.backbone,
                 "backbone_weights": preprocessing.backbone_weights,
+                # Never looked up again: a config.json that has appeared since did not make these features.
+                "backbone_config": preprocessing.backbone_config or {},
                 "normalise_all": preprocessing.normalised,
             }
         )
@@ -68,11 +71,12 @@ def write_features(dataset: Dataset, settings: Settings, output: Path, device: t
     backbone = FrozenBackbone(preprocessing, device)
     parts_folder = output.with_name(output.name + ".parts")
     resized_to = "" if preprocessing.image == dataset.input_shape else str(preprocessing.image)
+    published = str(preprocessing.backbone_config or "")
 
     features = []
     with progress(None, "Features", total=dataset.size, unit="image") as bar:
         for x in prefetch(_read_all, _parts_of(dataset), workers):
-            content = f"{backbone.digest}{digest_of([x])}{resized_to}"
+            content = f"{backbone.digest}{digest_of([x])}{resized_to}{published}"
             name = hashlib.sha256(content.encode()).hexdigest()[:32]
             features.append(_features_of(x, backbone, parts_folder / f"{name}.safetensors"))
             bar.update(len(x))
@@ -93,7 +97,15 @@ def _preprocessing_for(dataset: Dataset, settings: Settings) -> Preprocessing:
     if weights:
         weights = str(Path(weights).expanduser().absolute())
     of_images = dataset.preprocessing or Preprocessing.of(shape, settings)
-    return replace(of_images, image=shape, backbone=settings.backbone, backbone_weights=weights)
+    settings = with_backbone_config(settings)
+    say(described_network(shape, settings))
+    return replace(
+        of_images,
+        image=shape,
+        backbone=with_absolute_folder(str(settings.backbone)),
+        backbone_weights=weights,
+        backbone_config=settings.backbone_config,
+    )
 
 
 def _parts_of(dataset: Dataset) -> list[Domain]:

@@ -31,6 +31,8 @@ class Preprocessing:
         The frozen network on whose features of the result the model was trained, if any.
     normalised
         Subtract ImageNet's mean, and divide by its standard deviation.
+    backbone_config
+        What the publisher's files said about that network when the features were made, if anything.
     """
 
     image: tuple[int, ...]
@@ -39,6 +41,7 @@ class Preprocessing:
     backbone_weights: str | None = None
     # The repr goes into a digest that seeds pretraining, so a field that entered it would change every result.
     normalised: bool = dataclasses.field(default=False, repr=False)
+    backbone_config: dict[str, Any] | None = dataclasses.field(default=None, repr=False, hash=False)
 
     @classmethod
     def of(cls, image: tuple[int, ...], settings: Settings) -> "Preprocessing":

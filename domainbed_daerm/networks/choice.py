@@ -1,14 +1,16 @@
 """Which network an input gets, and whether it is pretrained. The defaults and the normalisation follow from that."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 from torch import nn
 
 from ..core.errors import DaermError, warn
 from ..settings.declared import Settings
-from .backbones import TimmBackbone
+from .backbones import expected_statistics, pretrained_backbone
 from .fast.forward import accelerate
-from .small import Perceptron, SmallConvNet, WideResNet
+from .pretrained.published import Statistics
+from .small import Perceptron, SmallConvNet, Unchanged, WideResNet
 
 DEFAULT_BACKBONE = "resnet18.a1_in1k"  # in DomainBed, its own ResNet takes this place
 _SMALL_SIDE = 64  # images up to this size get a small network that is trained from scratch
@@ -81,7 +83,9 @@ def as_asked(backbone: nn.Module, shape: Sequence[int], settings: Settings) -> n
 
 def _plain_backbone(shape: tuple[int, ...], settings: Settings) -> nn.Module:
     if settings.backbone is not None:
-        return TimmBackbone(shape, settings, is_normalised(shape, settings))
+        return pretrained_backbone(shape, settings, is_normalised(shape, settings))
+    if len(shape) == 1 and settings.mlp_depth == 1:
+        return Unchanged(shape[0])
     if len(shape) == 1:
         return Perceptron(shape[0], settings.mlp_width, settings.mlp_depth, settings.mlp_dropout)
     if len(shape) != 3 or is_large(shape):
@@ -89,6 +93,37 @@ def _plain_backbone(shape: tuple[int, ...], settings: Settings) -> nn.Module:
     if shape[1:] == (32, 32):
         return WideResNet(shape[0])
     return SmallConvNet(shape[0])
+
+
+def described_network(shape: Sequence[int], settings: Settings) -> str:
+    """One sentence that says which network inputs of `shape` get, and whether it is pretrained.
+
+    For a pretrained one it also gives the source of the weights, and the statistics that normalise its inputs.
+    Large images with no `backbone` are described as `daerm train` treats them.
+    """
+    shape = tuple(shape)
+    if not is_pretrained(shape, settings.backbone):
+        return f"Inputs of shape {shape} get {_small_network_in_words(shape, settings)}, trained from scratch."
+
+    if settings.backbone is None:
+        settings = dataclasses.replace(settings, backbone=DEFAULT_BACKBONE)
+    weights = f"the weights in {settings.backbone_weights}" if settings.backbone_weights else "its published weights"
+    scaling = "not normalised"
+    if is_normalised(shape, settings):
+        scaling = normalisation_in_words(expected_statistics(settings))
+    return f"Inputs of shape {shape} get {settings.backbone}, pretrained, with {weights}; they are {scaling}."
+
+
+def normalisation_in_words(statistics: Statistics) -> str:
+    """Such as "normalised by mean (0.5, 0.5, 0.5) and std (0.5, 0.5, 0.5)"."""
+    mean, std = (", ".join(f"{value:.4g}" for value in values) for values in statistics)
+    return f"normalised by mean ({mean}) and std ({std})"
+
+
+def _small_network_in_words(shape: tuple[int, ...], settings: Settings) -> str:
+    if len(shape) == 1:
+        return "no hidden layers (a linear probe)" if settings.mlp_depth == 1 else "an MLP"
+    return "a WideResNet-16-2" if shape[1:] == (32, 32) else "a network of four convolutions"
 
 
 def width_of(backbone: nn.Module) -> int:

@@ -7,6 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
+class Unchanged(nn.Identity):
+    """For vectors that are their own features. A linear classifier on top makes the linear probe."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.n_outputs = size
+
+
 class Perceptron(nn.Module):
     """For vectors of length `size`: `depth` linear layers, with no activation after the last."""
 

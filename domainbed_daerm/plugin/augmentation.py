@@ -25,7 +25,8 @@ def unaugmented(dataset: Any) -> Any:
     Only torchvision's usual augmentations are removed. Other random transforms stay, since they may be what
     makes the domain.
     """
-    if not isinstance(dataset, Dataset):
+    # Any object with items will do for DomainBed. Its WILDS domains have a transform, and are no torch Dataset.
+    if not isinstance(dataset, Dataset) and not has_transform(dataset):
         return dataset
     plain = copy.copy(dataset)
     attributes = vars(plain)
@@ -37,6 +38,11 @@ def unaugmented(dataset: Any) -> Any:
     if "transform" in attributes:
         attributes["transform"] = _without_augmentation(attributes["transform"])
     return plain
+
+
+def has_transform(dataset: Any) -> bool:
+    """Whether the object holds a `transform`, as torchvision's datasets do."""
+    return "transform" in getattr(dataset, "__dict__", {})
 
 
 def _without_augmentation(transform: Any) -> Any:

@@ -20,7 +20,7 @@ from ..data.preprocessing import Preprocessing
 from ..data.sources import open_dataset
 from ..storage import catalog
 from .loaders import store_folders
-from .networks import job_settings, record_normalisation, without_theirs
+from .networks import announce_network, job_settings, record_normalisation, without_theirs
 
 _SMALL_INPUT = 4096  # inputs with at most this many values are kept as ready-made tensors
 Constructor = Callable[..., None]
@@ -83,6 +83,7 @@ def _open(self: Any, root: str | None, test_envs: Sequence[int], hparams: Mappin
     self.num_classes = len(dataset.classes)
     self.datasets = [DomainView(domain, dataset, env in test_envs) for env, domain in enumerate(dataset.domains)]
     record_normalisation(self.input_shape, hparams, our_data=True)
+    announce_network(self.input_shape, hparams)
 
     if settings.fast:
         stored_domains = stored(dataset, choose_device(None)).domains

@@ -1,5 +1,6 @@
 """One of DomainBed's splits, seen as unlabelled inputs."""
 
+import hashlib
 import math
 import os
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
 
@@ -16,7 +17,7 @@ from ..core.progress import progress
 from ..core.seeding import seed_cpu, seeded
 from ..data.inputs import BATCH, Inputs, TensorInputs, digest_of
 from ..storage.fingerprints import files_digest
-from .augmentation import unaugmented
+from .augmentation import has_transform, unaugmented
 from .bridge import Environment
 from .datasets import DomainView
 from .loaders import stored_domain
@@ -73,6 +74,8 @@ def inputs_of(split: Any, environment: Environment, always_augmented: bool = Fal
         if type(whole) is ImageFolder and whole.loader is default_loader and _describes_itself(whole.transform):
             paths = [os.fspath(whole.samples[row][0]) for row in rows]
             return _FolderInputs(split, plain, paths, repr(whole.transform))
+    if has_transform(whole) and not isinstance(whole, Dataset) and not always_augmented:
+        return _DuckTypedInputs(split, plain, environment.workers)
     return _AnyInputs(split, plain, environment.workers)
 
 
@@ -132,6 +135,14 @@ class _AnyInputs(Inputs):
         batches = _AnyInputs(self.split, self.split).batches(self.workers)
         total = math.ceil(len(self) / BATCH)
         return digest_of(progress(batches, "Hashing inputs", total=total, leave=False))
+
+
+class _DuckTypedInputs(_AnyInputs):
+    """The inputs of a domain that has a transform but is no torch Dataset, such as one of WILDS."""
+
+    def digest(self) -> str:
+        """A hash of its own, since a cache may hold prototypes of such a domain that saw its augmentation."""
+        return hashlib.sha256(f"unaugmented {super().digest()}".encode()).hexdigest()
 
 
 class _FolderInputs(_AnyInputs):

@@ -1,5 +1,6 @@
 """Makes `backbone` apply to every algorithm of a job, so that baselines stay comparable."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from types import ModuleType
@@ -8,12 +9,23 @@ from typing import Any
 from torch import nn
 
 from ..method.algorithms.registry import reject_typos
-from ..networks.backbones import freeze_statistics
-from ..networks.choice import as_asked, is_large, is_large_colour, make_backbone
+from ..networks.backbones import IMAGENET, freeze_statistics, with_backbone_config
+from ..networks.choice import (
+    as_asked,
+    described_network,
+    is_large,
+    is_large_colour,
+    is_normalised,
+    make_backbone,
+    normalisation_in_words,
+)
+from ..networks.small import Unchanged
 from ..settings.declared import ANY_JOB, DECLARED, Settings, data_settings, names_in
+from .bridge import script_args
 from .fit import NEEDS, imported_package, words
 
 _DOMAINBED_SIZES = ((28, 28), (32, 32), (224, 224))
+_announced_job: object = None  # the arguments of the last job whose network was printed
 
 
 def extend(module: ModuleType) -> None:
@@ -26,9 +38,13 @@ def extend(module: ModuleType) -> None:
         settings = job_settings(without_theirs(hparams))
         if settings.backbone is not None:
             record_normalisation(shape, hparams)
+            settings = job_settings(without_theirs(hparams))  # now with its `backbone_config`
+            announce_network(shape, hparams)
             return _as_resnet(make_backbone(shape, settings), module.ResNet, {"freeze_bn": True, **hparams})
 
         hparams = _without_discriminators_draws(hparams)
+        if len(shape) == 1 and hparams.get("mlp_depth") == 1:  # DomainBed's MLP would still have two layers
+            return Unchanged(shape[0])
         try:
             backbone = original(input_shape, hparams, *args, **kwargs)
         except NotImplementedError:
@@ -57,13 +73,46 @@ def without_theirs(hparams: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def record_normalisation(shape: Sequence[int], hparams: Any, our_data: bool = False) -> None:
-    """Put `normalise_all` into the job's `hparams` where it has an effect, so that model.pkl holds it.
+    """Put into the job's `hparams`, and so into its model.pkl, what `load` must know about the backbone's inputs.
 
-    `load` takes a model.pkl without it for one whose small or grey images were not normalised.
+    Those are `backbone_config` and `normalise_all`, where they have an effect. `load` takes a model.pkl without the
+    second for one whose small or grey images were not normalised.
     """
+    if hparams.get("backbone") and not our_data:
+        backbone_config = with_backbone_config(data_settings(without_theirs(hparams))).backbone_config
+        if backbone_config:
+            hparams["backbone_config"] = backbone_config
     is_ours_to_normalise = hparams.get("backbone") or (our_data and is_large(shape))
     if is_ours_to_normalise and not is_large_colour(shape):  # large colour images are normalised in any case
         hparams.setdefault("normalise_all", True)
+
+
+def announce_network(shape: Sequence[int], hparams: Mapping[str, Any]) -> None:
+    """Print which network the job's inputs get. A job builds several, and this prints once for each job."""
+    global _announced_job
+    job = script_args()
+    if job is None or job is _announced_job:
+        return
+    _announced_job = job
+
+    settings = job_settings(without_theirs(hparams))
+    if settings.backbone is None and is_large(shape):
+        print(
+            f"Inputs of shape {tuple(shape)} get {_domainbeds_network_in_words(hparams)}; "
+            f"they are {normalisation_in_words(IMAGENET) if is_normalised(shape, settings) else 'not normalised'}."
+        )
+    else:
+        depth = hparams.get("mlp_depth", settings.mlp_depth)
+        print(described_network(shape, dataclasses.replace(settings, mlp_depth=depth)))
+
+
+def _domainbeds_network_in_words(hparams: Mapping[str, Any]) -> str:
+    if hparams.get("vit"):
+        return "DomainBed's DINOv2, pretrained, with the weights from torch.hub"
+    if hparams.get("resnet50_augmix"):  # which wins over `resnet18`
+        return "DomainBed's ResNet-50, pretrained, with timm's weights resnet50.ram_in1k"
+    depth = 18 if hparams.get("resnet18") else 50
+    return f"DomainBed's ResNet-{depth}, pretrained, with torchvision's weights"
 
 
 def _without_discriminators_draws(hparams: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -74,7 +74,7 @@ class Settings:
     freeze_bn: bool = _shared(True, "Keep a pretrained backbone's batch-norm statistics.", source="A")
     nonlinear_classifier: bool = _shared(False, "Three layers in place of the last.")
     mlp_width: int = _shared(256, "Width of the network for vectors.", ge=1)
-    mlp_depth: int = _shared(3, "Its number of layers.", ge=2)
+    mlp_depth: int = _shared(3, "Its number of layers; 1: a linear probe.", ge=1)
     mlp_dropout: float = _shared(0.0, "Its dropout.", ge=0, lt=1)
 
     # The prototypes, and how they are pretrained (Algorithm 1).
@@ -116,8 +116,9 @@ class Settings:
 
     # The inputs and the backbone, for every algorithm of a job.
     fast: bool = _any_job(False, "Decode images once, augment on the device, and run the backbone well.")
-    backbone: str | None = _any_job(None, "A timm model, in place of the usual network.")
+    backbone: str | None = _any_job(None, "A timm or transformers model, in place of the usual network.")
     backbone_weights: str | None = _any_job(None, "A local file with that model's weights.")
+    backbone_config: dict | None = _any_job(None, "What its publisher says; null: look it up.")  # noqa: RUF009
     image_size: int | None = _any_job(None, "Side to which your images are resized; null: by size.", ge=8, le=1024)
     normalise_all: bool = _any_job(True, "Normalise all images for a pretrained network; false: only large RGB ones.")
     digits_as_images: bool = _any_job(False, "RotatedDigits as 28x28 images, not vectors.")

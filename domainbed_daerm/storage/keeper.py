@@ -72,6 +72,8 @@ def _cache_key(recipe: str, encoder: Any) -> str:
     values["proto_source"] = values["proto_source"].replace("random", "prototype")  # which trains alike
     changed = {name: value for name, value in values.items() if value != later[name]}
     changed |= {"fast": [encoder.settings.bf16]} if encoder.settings.fast else {}
+    if encoder.settings.backbone_config:
+        changed["backbone_config"] = json.dumps(encoder.settings.backbone_config, sort_keys=True)
     parts = [recipe, encoder.settings.backbone, layers, trained, torch.__version__, unit]
     parts += [*renormalised, *changed.items()]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

@@ -89,6 +89,8 @@ def prepare(job: Job, ranks: Ranks, began_with: Mapping[str, Any] | None, quiet:
     if stray := job.hparams.keys() & {"resnet18", "resnet50_augmix", "vit", "dinov2"}:
         raise DaermError(f"The setting {min(stray)!r} is DomainBed's. Here, name a timm model in `backbone`.")
     given = {**completed(validated(job.hparams, all_settings() | kind.declared(), "setting")), **(began_with or {})}
+    if began_with and "backbone_config" not in began_with:  # an earlier release began it, with timm's statistics
+        given["backbone_config"] = {}
     is_first = began_with == {}  # a checkpoint of the first release, from before its first record
     given |= BEFORE_DECLARED if is_first else {}
     wanted, reading = data_settings(kind.stated_defaults(True) | given), Reading.among(vars(job))

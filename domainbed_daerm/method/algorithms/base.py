@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ...core.errors import DaermError
 from ...core.ranks import ALONE
 from ...core.seeding import seed_of
+from ...networks.backbones import with_backbone_config
 from ...networks.choice import is_pretrained, make_backbone
 from ...settings.declared import DECLARED, Settings
 from ...settings.earlier import completed
@@ -43,6 +44,7 @@ class Algorithm(nn.Module):
         values = self.default_hparams(self.is_pretrained_on(input_shape, hparams)) | dict(hparams)
         own = {k: setting.checked(k, values[k]) for k, setting in self.declared().items() if setting != DECLARED.get(k)}
         self.settings, self.hparams = Settings.read(values), {**hparams, **own} if own else hparams
+        self.settings = with_backbone_config(self.settings)
         self.ranks = ALONE
         self.total_steps: int | None = None  # a driver that knows it enables the learning-rate schedule
 

@@ -1,0 +1,1 @@
+"""Where pretrained networks come from: timm, transformers, and the checkpoints of training scripts."""
