@@ -4,23 +4,45 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.3.0"
-__all__ = ["DACORAL", "DAERM", "DAMMD", "DAERMPlus", "DaermError", "Setting", "load", "register", "register_algorithm"]
-__all__ += ["DAMatch", "coral_penalty", "mmd_penalty"]
+__all__ = [
+    "DACORAL",
+    "DAERM",
+    "DAMMD",
+    "ERM",
+    "DAERMPlus",
+    "DAMatch",
+    "DaermError",
+    "Setting",
+    "coral_penalty",
+    "load",
+    "mmd_penalty",
+    "register",
+    "register_algorithm",
+]
 
 if TYPE_CHECKING:
     from .core.errors import DaermError
-    from .method.algorithms import DACORAL, DAERM, DAMMD, DAERMPlus, DAMatch, register_algorithm
-    from .method.penalties import coral_penalty, mmd_penalty
+    from .method.algorithms import DACORAL, DAERM, DAMMD, ERM, DAERMPlus, DAMatch, register_algorithm
+    from .method.penalties.coral import coral_penalty
+    from .method.penalties.mmd import mmd_penalty
     from .model import load
     from .plugin.registration import register
     from .settings.validation import Setting
 
-_HOMES = {"DaermError": ".core.errors", "Setting": ".settings.validation", "register": ".plugin.registration"}
-_HOMES |= {"load": ".model", "coral_penalty": ".method.penalties", "mmd_penalty": ".method.penalties"}
+# The module of each name that is not an algorithm's.
+_HOMES = {
+    "DaermError": ".core.errors",
+    "Setting": ".settings.validation",
+    "coral_penalty": ".method.penalties.coral",
+    "load": ".model",
+    "mmd_penalty": ".method.penalties.mmd",
+    "register": ".plugin.registration",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # Lazy, so that `daerm --help` does not wait for torch.
+    # Names are imported at their first use, so that `daerm --help` does not wait for torch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES.get(name, ".method.algorithms"), __name__), name)
+    home = import_module(_HOMES.get(name, ".method.algorithms"), __name__)
+    return getattr(home, name)

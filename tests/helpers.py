@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 from domainbed_daerm.data.feeding.feed import Feed
 from domainbed_daerm.data.inputs import TensorInputs
 from domainbed_daerm.method.algorithms.registry import registered
-from domainbed_daerm.storage.keeper import Keeper
+from domainbed_daerm.method.driver import Driver
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ALGORITHMS = registered()
@@ -45,7 +45,7 @@ def flipping_domains(kinds, size=200, seed=0):
 
 def prepared(algorithm, inputs, device="cpu"):
     """After phase 1 on `inputs`, a tensor for each training domain."""
-    algorithm.to(device).prepare(Feed([TensorInputs(x) for x in inputs], torch.device(device)), Keeper())
+    algorithm.to(device).start(Driver(Feed([TensorInputs(x) for x in inputs], torch.device(device))))
     return algorithm
 
 

@@ -1,6 +1,7 @@
 """Holds the package to docs/architecture.md, and the docs to the package."""
 
 import ast
+import graphlib
 import importlib.util
 import re
 import shlex
@@ -55,6 +56,17 @@ def test_imports_flow_one_way():
             assert {name[1] for name in names if name[0] == PACKAGE.name} - {"__version__"} <= set(
                 LAYERS[: LAYERS.index(layer) + 1]
             ), path
+
+
+def test_no_modules_import_each_other():
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    paths = [path for path in PACKAGE.rglob("*.py") if path.name != "__init__.py"]
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in paths}
+    imported = {
+        module: {part for name in imports_of(path) for part in (name, name.rpartition(".")[0]) if part in modules}
+        for module, path in modules.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(imported).static_order())) == len(modules)
 
 
 def test_the_public_surface_is_the_documented_one():

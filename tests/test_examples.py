@@ -37,6 +37,8 @@ def examples_of(name):
 def test_the_examples_give_what_they_show(name, request, tmp_path, monkeypatch):
     if name == "register":
         request.getfixturevalue("domainbed")
+    assert name in [example.name for example in examples_of(name)]
+    assert name == "register" or "Parameters" in getattr(domainbed_daerm, name).__doc__ or name == "DaermError"
     for example in examples_of(name):
         folder = tmp_path / example.name
         folder.mkdir()

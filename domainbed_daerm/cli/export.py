@@ -8,6 +8,7 @@ from .common import add_device, add_model, add_output, add_unlabelled, check_out
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags of `daerm export`."""
     add_model(parser)
     parser.add_argument("--support", type=path, required=True, metavar="IMAGES", help="the site's unlabelled inputs")
     add_output(parser, "FILE.pt2|FILE.onnx")
@@ -16,8 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Write the adapted network, and beside it a JSON file that describes its inputs and outputs."""
     check_output(args, ".pt2", ".onnx")
-    beside = args.output.with_name(args.output.name + ".json")
+    description_file = args.output.with_name(args.output.name + ".json")
 
     import numpy as np
 
@@ -29,14 +31,20 @@ def run(args: argparse.Namespace) -> None:
     check_exportable(args.output)
     model = load(args.model).to(choose_device(args.device))
     support = open_for(model, args.support, args)
-    if len(sites := support.by_site()) > 1:
-        raise DaermError(
-            f"{args.support} holds {len(sites)} sites, and an export is adapted to one. Give one's inputs."
-        )
+    sites = len(support.by_site())
+    if sites > 1:
+        raise DaermError(f"{args.support} holds {sites} sites, and an export is adapted to one. Give one's inputs.")
     adapted = model.adapt(model.read(support.inputs, "Adapting"))
-    network, example, preprocessing = model.for_export(adapted, support.inputs.take(np.arange(len(support.names))[:5]))
+    first_inputs = support.inputs.take(np.arange(min(len(support.names), 5)))
+    network, example, preprocessing = model.for_export(adapted, first_inputs)
     error = write_export(network, example, args.output)
-    about = {"version": 1, "algorithm": model.algorithm, "classes": model.classes, "input_shape": example.shape[1:]}
-    write_text(beside, json.dumps(about | {"preprocessing": preprocessing}, indent=2) + "\n")
-    print(f"Wrote {args.output}, and its classes and preprocessing to {beside}.")
+    description = {
+        "version": 1,
+        "algorithm": model.algorithm,
+        "classes": model.classes,
+        "input_shape": example.shape[1:],
+        "preprocessing": preprocessing,
+    }
+    write_text(description_file, json.dumps(description, indent=2) + "\n")
+    print(f"Wrote {args.output}, and its classes and preprocessing to {description_file}.")
     print(f"Its logits are within {error:.1g} of the adapted model's.")

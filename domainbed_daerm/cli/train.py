@@ -1,6 +1,7 @@
 """Train on your own data, in one process or under torchrun. The same command resumes an unfinished run."""
 
 import argparse
+from typing import Any
 
 from ..core.errors import DaermError
 from ..settings.job import RECOMMENDED, Job
@@ -8,15 +9,15 @@ from .common import DATA_HELP, add_device, add_reading, path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags of `daerm train`."""
     parser.argument_default = argparse.SUPPRESS  # so that only flags that were given override the config file
     add = parser.add_argument
     add("data", metavar="DATA", nargs="?", help=DATA_HELP)
     add("--output_dir", metavar="DIR")
     add("--algorithm", help=f"a registered algorithm, such as ERM; we recommend {RECOMMENDED} (default: DAERM)")
-    domains = {"nargs": "+", "action": "extend", "metavar": "NAME_OR_INDEX"}
-    add("--test_envs", **domains, help="domains to hold out; a range like 47-61 works too (default: none)")  # type: ignore[arg-type]
-    add("--val_envs", **domains, help="held-out domains that select the model (default: training-domain validation)")  # type: ignore[arg-type]
-    add("--train_envs", **domains, help="default: all the others")  # type: ignore[arg-type]
+    _add_domains(parser, "--test_envs", "domains to hold out; a range like 47-61 works too (default: none)")
+    _add_domains(parser, "--val_envs", "held-out domains that select the model (default: training-domain validation)")
+    _add_domains(parser, "--train_envs", "default: all the others")
     add("--steps", type=int, help="main steps; pretraining comes on top (default: by the dataset)")
     add("--epochs", type=float, help="in place of --steps")
     add("--checkpoint_freq", type=int, help="evaluate every this many steps")
@@ -35,24 +36,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
 
 
+def _add_domains(parser: argparse.ArgumentParser, flag: str, meaning: str) -> None:
+    parser.add_argument(flag, nargs="+", action="extend", metavar="NAME_OR_INDEX", help=meaning)
+
+
 def run(args: argparse.Namespace) -> None:
+    """Train, and say which step was selected."""
+    options = _options(args)
+    job = Job.read(options)
+
+    from ..training.runs import train
+
+    best = train(job)
+    if best is None:  # this is one of torchrun's later processes
+        return
+    test = f", test accuracy {best['test_acc']:.1%}" if "test_acc" in best else ""
+    print(f"Selected step {best['step']}: validation accuracy {best['val_acc']:.1%}{test}.")
+    print(f"Saved in {job.output_dir}.")
+    if "algorithm" not in options:
+        print(f"This was DAERM, the paper's method. For accuracy we recommend --algorithm {RECOMMENDED}.")
+
+
+def _options(args: argparse.Namespace) -> dict[str, Any]:
+    """The options of the config file, with the flags on top."""
     from ..data.readers.text import parse_json_object, read_config
 
     flags = {name: value for name, value in vars(args).items() if name not in ("command", "config")}
     config = read_config(args.config) if "config" in args else {}
-    if not isinstance(config.setdefault("hparams", {}), dict):
+    hparams = config.get("hparams", {})
+    if not isinstance(hparams, dict):
         raise DaermError(f"`hparams` in {args.config} must be a table of settings.")
-    given = [parse_json_object(text, "--hparams") for text in flags.get("hparams", [])]
-    flags["hparams"] = {name: value for table in (config["hparams"], *given) for name, value in table.items()}
-    if flags.keys() & {"steps", "epochs"}:
-        config |= {"steps": None, "epochs": None}
-    job = Job.read(config | flags)
-
-    from ..training.loop import train
-
-    if best := train(job):
-        test = f", test accuracy {best['test_acc']:.1%}" if "test_acc" in best else ""
-        print(f"Selected step {best['step']}: validation accuracy {best['val_acc']:.1%}{test}.")
-        print(f"Saved in {job.output_dir}.")
-        if "algorithm" not in config | flags:
-            print(f"This was DAERM, the paper's method. For accuracy we recommend --algorithm {RECOMMENDED}.")
+    for text in flags.get("hparams", []):
+        hparams.update(parse_json_object(text, "--hparams"))
+    if "steps" in flags or "epochs" in flags:  # either flag replaces both options
+        config.update(steps=None, epochs=None)
+    return {**config, **flags, "hparams": hparams}

@@ -1,71 +1,63 @@
-"""Calibrating a trained network to one domain from its unlabelled inputs, with no gradient. Both steps fold into it."""
+"""An algorithm's side of `calibrate`: it keeps the statistics of the training domains, and calls the adapters."""
 
-import copy
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
+from ..adapters import moments
+from ..adapters.base import Reference
+from ..adapters.layers import sharing_copy
+from ..adapters.registry import adapters_named, apply_adapters
+from ..data.feeding.feed import Feed
 from ..data.feeding.support import Support
 from ..networks.classifiers import Classifier
-from ..networks.fast.forward import release_recordings
+from ..networks.stepper import precision
 from ..settings.declared import Settings
-from . import moments
-from .classes import discriminant
 from .predictor import Predictor
+
+_MEASURED_INPUTS = 256
+_LEAST_MIX_RATE = 0.01  # the class mix is a mean over about the last 100 steps
 
 
 class Calibration(nn.Module):
-    """Keeps what the two steps need to know of the training domains."""
+    """Fits an algorithm's predictor to a domain, with the adapters that the setting `calibrate` names."""
 
-    reference: Tensor  # the early norms' moments on them
-    mix: Tensor  # the mean class probabilities in training
+    moments: Tensor  # at the early batch norms, on training inputs; all zero until they are measured
+    class_mix: Tensor  # the mean class probabilities in training
 
     def __init__(self, network: Classifier, classes: int, settings: Settings) -> None:
         super().__init__()
-        norms = moments.early_norms(network.featurizer) if settings.calibrate in ("moments", "both") else []
-        self.fits_classes = settings.calibrate in ("classes", "both")
-        self.register_buffer("reference", torch.zeros(2, sum(norm.num_features for norm in norms)))
-        self.register_buffer("mix", torch.full((classes,), 1 / classes))
+        self.adapters = adapters_named(settings.calibrate)
+        needs_moments = any(isinstance(adapter, moments.MomentStep) for adapter in self.adapters)
+        norms = moments.early_norms(network) if needs_moments else []
+        self.register_buffer("moments", torch.zeros(2, sum(norm.num_features for norm in norms)))
+        self.register_buffer("class_mix", torch.full((classes,), 1 / classes))
+        self._measured_after: int | None = None  # the number of steps
 
     @torch.no_grad()
     def observe(self, logits: Tensor, step: int) -> None:
-        self.mix.lerp_(logits.softmax(1).mean(0), max(1 / (step + 1), 0.01))
+        """Take a training step's predictions into the class mix."""
+        rate = max(1 / (step + 1), _LEAST_MIX_RATE)
+        self.class_mix.lerp_(logits.softmax(1).mean(0), rate)
+
+    def refresh(self, predictor: Predictor, training_inputs: Feed, steps: int) -> None:
+        """Measure the moments on the training domains, unless that was already done after this many steps."""
+        if self._measured_after != steps:
+            self.measure(predictor, training_inputs.some(_MEASURED_INPUTS))
+            self._measured_after = steps
 
     @torch.no_grad()
-    def measure(self, network: Classifier, training_inputs: Callable[[], Iterable[Tensor]]) -> None:
-        if self.reference.numel():
-            self.reference.copy_(moments.measure(_light_copy(network).featurizer, training_inputs()))
+    def measure(self, predictor: Predictor, batches: Iterable[Tensor]) -> None:
+        """Measure the moments on these training inputs. They depend on the weights, so a step outdates them."""
+        if self.moments.numel():
+            self.moments.copy_(moments.measure(sharing_copy(predictor.module), batches))
+        self._measured_after = None
 
-    @torch.no_grad()
     def forward(self, predictor: Predictor, unlabelled: Support) -> Predictor:
-        network = _light_copy(predictor.network)
-        calibrated = dataclasses.replace(predictor, network=network)
-        if self.reference.any():
-            moments.match(network.featurizer, (x.to(self.mix) for x in unlabelled), self.reference)
-        if self.fits_classes:
-            last, features = _last_layer(network), []
-            with last.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])):
-                logits = torch.cat([calibrated(x.to(self.mix)) for x in unlabelled])
-            for tensor, added in zip((last.weight, last.bias), discriminant(torch.cat(features), logits, self.mix)):
-                tensor.add_(added.to(tensor))
-        return calibrated
-
-
-def _last_layer(network: Classifier) -> Any:
-    return list(network.classifier.modules())[-1]
-
-
-def _light_copy(network: Classifier) -> Classifier:
-    """In eval mode. It shares every tensor but those that calibration changes, so many domains can each have one."""
-    own = {id(t) for layer in (*moments.early_norms(network), _last_layer(network)) for t in _tensors(layer)}
-    light = copy.deepcopy(network, {id(t): t for t in _tensors(network) if id(t) not in own})
-    release_recordings(light, for_good=True)  # it lives too briefly to repay them
-    return light.eval()
-
-
-def _tensors(module: nn.Module) -> Iterable[Tensor]:
-    return itertools.chain(module.parameters(), module.buffers())
+        """`predictor`, fitted to the domain of `unlabelled`."""
+        reference = Reference(self.class_mix, self.moments if self.moments.any() else None)
+        with precision(predictor.settings, self.class_mix.device):
+            adapted = apply_adapters(self.adapters, predictor.module, unlabelled, reference)
+        return dataclasses.replace(predictor, module=adapted)

@@ -1,163 +1,215 @@
-"""The embedding Φ, and everything that phase 1 leaves for the main phase."""
+"""The domain embedding Φ, and the prototypes μ that it gives (equation 4 of the paper)."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from ..core.devices import at_least_float32
+from ..core.ranks import Ranks
 from ..core.seeding import seeded
 from ..data.feeding.feed import Feed
+from ..data.feeding.plans import Batch
+from ..data.feeding.support import Support
 from ..networks.choice import is_pretrained, width_of
 from ..networks.fast.forward import release_recordings
 from ..networks.stepper import precision
 from ..settings.declared import Settings
+from .additions.blending import blended_prototypes
+from .additions.redraws import Redraws
+from .additions.sketch import RawInputs, Sketch
+from .additions.standardising import Standardiser
+from .driver import Driver
+from .phase_one import PhaseOne, cached_phase_one
+from .pretraining import Pretraining
 from .prototypes import Prototype
 
-_SKETCH_SIZE = 64
-_REDRAW_NOISE = 0.1  # beside a sketch, the most variance that a redraw adds to Φ, against that between domains
+
+@dataclass(frozen=True)
+class Task:
+    """The sizes of a classification problem."""
+
+    input_shape: tuple[int, ...]
+    num_classes: int
+    num_domains: int  # those that are trained on
 
 
-class _RawInputs(nn.Sequential):
-    """Stands in for a backbone: a vector as it is, or an image averaged down to 14x14."""
+@dataclass(frozen=True)
+class DomainCode:
+    """What the classifier is told of one domain."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        sides = [min(side, 14) for side in shape[1:]]
-        super().__init__(*([nn.AdaptiveAvgPool2d((sides[0], sides[1]))] if sides else []), nn.Flatten())
-        self.n_outputs = shape[0] * math.prod(sides)
+    vector: Tensor | None = None  # the prototype as the network takes it; None for a network that takes none
+    prototype: Prototype | None = None  # set if it was computed from a support
+    is_far: bool = False  # from every training domain
 
 
-class _Sketch(nn.Sequential):
-    """A fixed projection of the inputs. A Φ that was trained from scratch keeps only what tells the training domains
-    apart, and so may put a new domain beside the wrong ones. This keeps similar domains close.
+class Encoder(nn.Module):
+    """What DA-ERM asks of its encoder. This base tells the classifier nothing, and is the ablation `none`."""
+
+    width = 0  # of a prototype
+
+    def __init__(self, make_backbone: Callable[[Settings], nn.Module], task: Task, settings: Settings) -> None:
+        super().__init__()
+
+    def learn(self, driver: Driver, job_seed: int) -> PhaseOne:
+        """Run the first phase. It neither reads nor moves the job's random state."""
+        return PhaseOne()
+
+    def for_step(self, batch: Batch) -> Tensor | None:
+        """The prototype of each group of rows in a main step."""
+        return None
+
+    def for_domain(self, unlabelled: Support) -> DomainCode:
+        """The code of the domain that `unlabelled` comes from."""
+        return DomainCode()
+
+    def for_unknown_domain(self) -> DomainCode:
+        """The code to use when nothing of the domain has been seen."""
+        return DomainCode()
+
+
+class DomainEncoder(Encoder):
+    """Φ, which is the attribute `embedding`, and the prototypes of the training domains.
+
+    With the paper's settings there is no `sketch`, there are no `redraws`, and `standardiser` changes nothing.
     """
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        raw = _RawInputs(shape)
-        with seeded(0):
-            projection = nn.Linear(raw.n_outputs, min(raw.n_outputs, _SKETCH_SIZE), bias=False)
-            nn.init.orthogonal_(projection.weight)
-        super().__init__(raw, projection.requires_grad_(False))
-        self.size = projection.out_features
-
-
-class DomainEncoder(nn.Module):
-    """Φ, the training domains' prototypes, and the standardisation that they fix. `width` is `size` with a sketch's."""
-
     prototypes: Tensor  # (training domains, width), by position among the training domains
-    centre: Tensor
-    scale: Tensor
-    points: Tensor  # (training domains, proto_points, width): single inputs' standardised embeddings, if redrawn
-    counts: Tensor
-    stand_in: Tensor  # the position of the training domain whose prototype new domains get in place of their own
+    takes_sketch = True
 
-    def __init__(
-        self, backbone: Callable[[Settings], nn.Module], shape: tuple[int, ...], domains: int, settings: Settings
-    ):
-        super().__init__()
+    def __init__(self, make_backbone: Callable[[Settings], nn.Module], task: Task, settings: Settings) -> None:
+        super().__init__(make_backbone, task, settings)
+        self.make_backbone = make_backbone
+        self.task = task
         # Dropout is one of the searched settings, and all draws of a sweep are to share one Φ.
         self.settings = dataclasses.replace(settings, resnet_dropout=0.0, mlp_dropout=0.0)
-        self._backbone, self._shape = backbone, shape
-        self.embedding, self.size = self.build(seed=0)
+        with seeded(0):
+            self.embedding, self.size = self.make_embedding()
         self.embedding.eval()
-        is_sketched = settings.proto_sketch > 0 and settings.proto_source in ("prototype", "random")
-        self.sketch = _Sketch(shape) if is_sketched else None
-        self.width = self.size + (self.sketch.size if self.sketch else 0)
-        stored_points = settings.proto_points * (settings.proto_redraw > 0)
-        self.register_buffer("prototypes", torch.zeros(domains, self.width))
-        self.register_buffer("centre", torch.zeros(self.width))
-        self.register_buffer("scale", torch.ones(self.width if self.sketch else ()))
-        self.register_buffer("points", torch.zeros(domains, stored_points, self.width))
-        self.register_buffer("counts", torch.zeros(domains, dtype=torch.long))
-        if settings.proto_source == "random":
-            self.register_buffer("stand_in", torch.zeros((), dtype=torch.long))
 
-    def build(self, seed: int) -> tuple[nn.Sequential, int]:
-        """A new Φ, a backbone and a projection, and the size of its output."""
+        self.sketch = Sketch(task.input_shape) if self.takes_sketch and settings.proto_sketch > 0 else None
+        sketch_size = self.sketch.size if self.sketch else 0
+        self.width = self.size + sketch_size
+        self.standardiser = Standardiser(self.size, sketch_size, settings)
+        self.redraws = Redraws(task.num_domains, settings.proto_points, self.width) if settings.proto_redraw else None
+        self.register_buffer("prototypes", torch.zeros(task.num_domains, self.width))
+
+    def make_embedding(self) -> tuple[nn.Sequential, int]:
+        """A new Φ and the size of its output. In the paper it is ResNet-50, then one linear layer of 1024."""
+        shape = self.task.input_shape
+        if self.settings.proto_on_inputs and not is_pretrained(shape, self.settings.backbone):
+            backbone: nn.Module = RawInputs(shape)
+        else:
+            backbone = self.make_backbone(self.settings)
+        size = self.settings.proto_dim or max(width_of(backbone) // 4, 1)
+        projection = nn.Linear(width_of(backbone), size)
+        if self.settings.proto_steps == 0:
+            nn.init.orthogonal_(projection.weight)  # it is never trained, so let it keep distances
+        return nn.Sequential(backbone, projection), size
+
+    # The first phase: learn Φ, and fix the training domains' prototypes.
+
+    def learn(self, driver: Driver, job_seed: int) -> PhaseOne:
+        """See `Encoder.learn`."""
+        result = cached_phase_one(self.embedding, self.size, self.settings, driver, self._pretrain_and_embed)
+        self.set_prototypes(result.points_by_domain)
+        return result
+
+    def _pretrain_and_embed(self, driver: Driver, seed: int) -> PhaseOne:
         with seeded(seed):
-            if self.settings.proto_source == "mean":  # the pooled features themselves
-                backbone = self._backbone(self.settings)
-                return nn.Sequential(backbone), width_of(backbone)
-            raw = self.settings.proto_on_inputs and not is_pretrained(self._shape, self.settings.backbone)
-            backbone = _RawInputs(self._shape) if raw else self._backbone(self.settings)
-            size = self.settings.proto_dim or max(width_of(backbone) // 4, 1)
-            projection = nn.Linear(width_of(backbone), size)
-            if self.settings.proto_steps == 0:
-                nn.init.orthogonal_(projection.weight)  # never trained, so let it keep distances
-            return nn.Sequential(backbone, projection), size
+            first_weights = self.make_embedding()[0].state_dict()
+        self.embedding.load_state_dict(first_weights)
+        logged = self._pretrain(driver, seed)
+        return PhaseOne(self.embed_domains(driver.inputs), logged)
 
-    def train(self, mode: bool = True) -> "DomainEncoder":
-        return self  # Φ stays in eval mode, whatever the caller does to the whole algorithm
+    def _pretrain(self, driver: Driver, seed: int) -> dict[str, float]:
+        with self.learning():
+            pretraining = self.start_pretraining(seed, driver.inputs.ranks, driver.total_steps)
+            if pretraining is None:
+                return {}
+            driver.checkpoints.restore_pretraining(pretraining)
+            pretraining.run(self.pretraining_feed(driver), driver.checkpoints.after_pretraining_step)
+            self.embedding.zero_grad(set_to_none=True)
+            return pretraining.summary()
 
-    @contextmanager
-    def learning(self) -> Iterator[nn.Module]:
-        self.embedding.train()
-        try:
-            yield self.embedding
-        finally:
-            release_recordings(self.embedding.eval())
+    def start_pretraining(self, seed: int, ranks: Ranks, main_steps: int | None = None) -> Pretraining | None:
+        """Algorithm 1 before its first step, or None if there is nothing to learn."""
+        if self.task.num_domains == 1 or self.settings.proto_steps == 0:
+            return None
+        return Pretraining(self.embedding.to(self.device), self.settings, seed, self.settings.proto_steps, ranks)
+
+    def pretraining_feed(self, driver: Driver) -> Feed:
+        """What Φ is trained on. It holds no labels."""
+        return driver.inputs
+
+    def embed_domains(self, feed: Feed) -> list[Tensor]:
+        """Φ(x) for at most `proto_points` inputs of each training domain."""
+        points_by_domain = []
+        for position in feed.progress(range(len(feed.sources)), "Prototypes", leave=False):
+            support = feed.support(position, self.settings.proto_points)
+            points_by_domain.append(torch.cat(list(support.through(self.embed))))
+        return points_by_domain
+
+    def set_prototypes(self, points_by_domain: Sequence[Tensor]) -> None:
+        """μ = mean Φ(x) for each training domain. They stay fixed from now on."""
+        means = torch.stack([Prototype.of([points]).mean for points in points_by_domain])
+        self.prototypes.copy_(means)
+        standardised_points = self.standardiser.fit(means, points_by_domain)
+        if self.redraws is not None:
+            self.redraws.keep(standardised_points)
+
+    # The main phase, and prediction: Φ is frozen.
+
+    def for_step(self, batch: Batch) -> Tensor:
+        """See `Encoder.for_step`."""
+        if self.redraws is None:
+            prototypes = self.standardiser(self.prototypes[batch.domains])
+        else:
+            prototypes = self.redraws(batch.domains, batch.redraw)
+        return blended_prototypes(prototypes, batch)
+
+    def for_domain(self, unlabelled: Support) -> DomainCode:
+        """A training domain keeps the prototype that it was trained with. Any other gets μ = mean Φ(x)."""
+        if unlabelled.position is not None:
+            return DomainCode(self.standardiser(self.prototypes[unlabelled.position]))
+        prototype = Prototype.of(unlabelled.through(self.embed))
+        return DomainCode(self.standardiser(prototype.mean), prototype, prototype.is_far_from(self.prototypes))
+
+    def for_unknown_domain(self) -> DomainCode:
+        """The mean of the training domains' prototypes."""
+        return DomainCode(self.standardiser(self.prototypes.mean(0)))
 
     @torch.no_grad()
     def embed(self, batches: Iterable[Tensor]) -> Iterator[Tensor]:
-        """Φ of each batch. Between uses, Φ takes no GPU memory."""
-        self.embedding.to(self.centre.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        """Φ(x) for each batch. Between uses, Φ takes no GPU memory."""
+        self.embedding.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         try:
-            for x in batches:
-                with precision(self.settings, self.centre.device):
-                    embedded = at_least_float32(self.embedding(x := x.to(self.centre)))
+            for batch in batches:
+                x = batch.to(self.prototypes)
+                with precision(self.settings, self.device):
+                    embedded = at_least_float32(self.embedding(x))
                 yield torch.cat([embedded, self.sketch(x)], 1) if self.sketch else embedded
         finally:
             release_recordings(self.embedding.cpu())
 
-    def embed_domains(self, feed: Feed) -> list[Tensor]:
-        """Φ of `proto_points` inputs of each training domain."""
-        positions = feed.progress(range(len(feed.sources)), "Prototypes", leave=False)
-        return [torch.cat([*feed.support(p, self.settings.proto_points).through(self.embed)]) for p in positions]
+    @property
+    def device(self) -> torch.device:
+        """Where the algorithm is. Φ itself rests on the CPU."""
+        return self.prototypes.device
 
-    def set_prototypes(self, embedded: Sequence[Tensor]) -> None:
-        """Fix the training prototypes and the standardisation, from each training domain's embeddings."""
-        means = torch.stack([Prototype.of([points]).mean for points in embedded])
-        self.prototypes.copy_(means)
-        if self.settings.spread is not None:
-            self.centre.copy_(means.mean(0))
-            if self.sketch is None:
-                self.scale.fill_(self.settings.spread * self._inverse_spread(means, embedded))
-            else:
-                embedded, weight = self._steadied(means, embedded), self.settings.proto_sketch
-                spread = self.settings.spread * (self.width / (self.size + weight**2 * self.sketch.size)) ** 0.5
-                for part, share in ((slice(self.size), 1), (slice(self.size, None), weight)):
-                    columns = [points[:, part] for points in embedded]
-                    self.scale[part] = share * spread * self._inverse_spread(means[:, part], columns)
-        for position, points in enumerate(embedded):
-            self.counts[position] = len(points)
-            if self.settings.proto_redraw:
-                self.points[position, : len(points)] = self.standardise(points)
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        """Φ is in training mode within this block, and nowhere else."""
+        self.embedding.train()
+        try:
+            yield
+        finally:
+            self.embedding.eval()
+            release_recordings(self.embedding)
 
-    def _steadied(self, means: Tensor, embedded: Sequence[Tensor]) -> list[Tensor]:
-        """Drawn towards their means in Φ's columns, so that a faint difference between domains survives a redraw."""
-        own, kept = slice(self.size), torch.ones_like(means[0])
-        noise = torch.stack([points[:, own].var(0, unbiased=False).mean() for points in embedded]).mean()
-        allowed = _REDRAW_NOISE * self.settings.proto_redraw * means[:, own].var(0, unbiased=False).mean()
-        kept[own] = (allowed / noise).sqrt() if noise > allowed else 1
-        return [torch.lerp(mean.to(points), points, kept.to(points)) for mean, points in zip(means, embedded)]
-
-    def _inverse_spread(self, means: Tensor, embedded: Sequence[Tensor]) -> float:
-        variance = (means - means.mean(0)).square().mean()
-        if self.settings.proto_redraw and len(means) > 1:
-            # Training sees redrawn prototypes. Where domains are alike, their noise is most of the spread.
-            noise = torch.stack([points.var(0, unbiased=False).mean() for points in embedded]).mean()
-            variance += noise / self.settings.proto_redraw
-        # With no spread, as with one domain, training cannot learn what a prototype means: it stays zero.
-        return 1 / spread if (spread := float(variance.sqrt())) > 1e-6 * means.abs().max() else 0
-
-    def standardise(self, prototype: Tensor) -> Tensor:
-        return (prototype.to(self.centre) - self.centre) * self.scale
-
-    def for_step(self, positions: Tensor, redraw: Tensor) -> Tensor:
-        """These training domains' standardised prototypes, rebuilt from a few points if `redraw` has any."""
-        if redraw.numel() == 0:
-            return self.standardise(self.prototypes[positions])
-        return self.points[positions[:, None], (redraw * self.counts[positions, None]).long()].mean(1)
+    def train(self, mode: bool = True) -> "DomainEncoder":
+        """Does nothing, so that Φ stays frozen when the whole algorithm is put in training mode."""
+        return self

@@ -1,68 +1,57 @@
-"""A main step: its random choices, and the outputs from which its losses are computed."""
+"""The random choices of a main step."""
 
-import functools
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from ..core.devices import upload
+from ..core.ranks import ALONE
 from ..data.feeding.plans import Batch, Plan
 from ..data.splits import balanced_chances
 from ..settings.declared import Settings
+from .additions.blending import draw_blends
+
+Minibatches = Sequence[tuple[Tensor, Tensor]]  # as DomainBed gives them: an (x, y) for each training domain
 
 
 def draw_step(domains: np.ndarray, sizes: np.ndarray, settings: Settings, seed: int, step: int) -> Plan:
-    """One group per domain. With the chance `virtual_domains`, a group is blended with another."""
-    rng, count = np.random.default_rng([seed, step]), len(domains)
-    own, blended = np.arange(count), rng.random(count) < settings.virtual_domains * (count > 1)
-    partners = np.where(blended, (own + rng.integers(1, max(count, 2), count)) % count, own)
-    weights = np.where(blended, rng.random(count), 1.0)
-    return Plan(domains, sizes, own, partners, weights, redraw=rng.random((count, settings.proto_redraw)))
+    """The plan of a step with one group of rows for each of `domains`. It does not yet say which inputs to read."""
+    rng = np.random.default_rng([seed, step])
+    partners, weights = draw_blends(len(domains), settings.virtual_domains, rng)
+    redraw = rng.random((len(domains), settings.proto_redraw))
+    return Plan(domains, sizes, np.arange(len(domains)), partners, weights, redraw)
+
+
+def batch_from(minibatches: Minibatches, settings: Settings, seed: int, step: int) -> Batch:
+    """The batch of a step whose inputs the caller has already drawn."""
+    x = torch.cat([inputs for inputs, _ in minibatches])
+    labels = torch.cat([labels for _, labels in minibatches])
+    sizes = np.array([len(inputs) for inputs, _ in minibatches])
+    plan = draw_step(np.arange(len(minibatches)), sizes, settings, seed, step)
+    _, arrays = plan.lay_out(ALONE)
+    return Batch.of(plan, ALONE, {**upload(arrays, x.device), "x": x, "labels": labels})
 
 
 class Sampler:
     """Draws `batch_size` inputs from each domain of a step, with replacement as DomainBed does.
 
-    A plan follows from the seed and its step, so a resumed run draws the same.
+    A plan follows from the seed and the step's number, so a resumed run draws the same.
     """
 
-    def __init__(self, labels: list[np.ndarray], settings: Settings, seed: int) -> None:
-        self.sizes, self.settings, self.seed = [len(domain) for domain in labels], settings, seed
-        self.chances = [balanced_chances(domain) if settings.class_balanced else None for domain in labels]
+    def __init__(self, labels_by_domain: list[np.ndarray], settings: Settings, seed: int) -> None:
+        self.settings = settings
+        self.seed = seed
+        self.domain_sizes = [len(labels) for labels in labels_by_domain]
+        self.chances = [balanced_chances(labels) if settings.class_balanced else None for labels in labels_by_domain]
 
     def __call__(self, step: int) -> Plan:
-        rng, size, count = np.random.default_rng([self.seed, step, 1]), self.settings.batch_size, len(self.sizes)
-        chosen = np.sort(rng.choice(count, min(self.settings.domains_per_step or count, count), replace=False))
-        indices = [rng.choice(self.sizes[d], size, p=self.chances[d]) for d in chosen]
-        return draw_step(chosen, np.full(len(chosen), size), self.settings, self.seed, step).reading(indices, rng)
-
-
-@dataclass
-class Outputs:
-    """What the network made of a step's inputs. `logits` has all rows; `features` has a tensor for each domain."""
-
-    batch: Batch
-    _features: Tensor
-    logits: Tensor
-
-    @functools.cached_property
-    def features(self) -> tuple[Tensor, ...]:
-        return self.batch.whole(self._features).split(self.batch.sizes)
-
-    def cross_entropy(self) -> Tensor:
-        """A blended row is scored on both of its labels, by their weights."""
-        batch = self.batch
-        losses = label_loss(self.logits, batch.labels)
-        if batch.is_blended:
-            partner_losses = label_loss(self.logits, batch.labels[batch.partner_rows])
-            losses = torch.lerp(partner_losses, losses, batch.row_weights.to(losses.dtype))
-        return losses.mean()
-
-
-def label_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """Each row's cross-entropy. Labels of shape (rows, k), padded with -1, are sets that share the target evenly."""
-    if labels.dim() == 1:
-        return nn.functional.cross_entropy(logits, labels, reduction="none")
-    present = labels >= 0
-    return -(logits.log_softmax(1).gather(1, labels.clamp(min=0)) * present).sum(1) / present.sum(1)
+        rng = np.random.default_rng([self.seed, step, 1])
+        available = len(self.domain_sizes)
+        count = min(self.settings.domains_per_step or available, available)
+        domains = np.sort(rng.choice(available, count, replace=False))
+        batch_size = self.settings.batch_size
+        indices = [rng.choice(self.domain_sizes[domain], batch_size, p=self.chances[domain]) for domain in domains]
+        plan = draw_step(domains, np.full(count, batch_size), self.settings, self.seed, step)
+        return plan.reading(indices, rng)

@@ -18,8 +18,8 @@ from ..core.seeding import seed_cpu, seeded
 from ..data.inputs import BATCH, Inputs, TensorInputs, digest_of
 from ..storage.fingerprints import files_digest
 from .augmentation import has_transform, unaugmented
-from .bridge import Environment
 from .datasets import DomainView
+from .environments import Environment
 from .loaders import stored_domain
 
 # The repr of each of these transforms gives all its parameters. That of a lambda, or of a user's class, does not.

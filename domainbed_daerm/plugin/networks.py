@@ -21,8 +21,8 @@ from ..networks.choice import (
 )
 from ..networks.small import Unchanged
 from ..settings.declared import ANY_JOB, DECLARED, Settings, data_settings, names_in
-from .bridge import script_args
 from .fit import NEEDS, imported_package, words
+from .script import script_args
 
 _DOMAINBED_SIZES = ((28, 28), (32, 32), (224, 224))
 _announced_job: object = None  # the arguments of the last job whose network was printed

@@ -9,7 +9,6 @@ from typing import Any
 from ..core.errors import DaermError
 from . import command_launchers
 from .fit import NEEDS, imported_package, misfit, why_unfit
-from .hook import MODULES
 
 
 def register() -> None:
@@ -38,8 +37,8 @@ def register() -> None:
         reason = why_unfit(imported_package())
         if reason:
             raise misfit(reason)
-        for name in MODULES:
-            extend(import_module(name))
+        for name in NEEDS:
+            extend(import_module(f"domainbed.{name}"))
     except ModuleNotFoundError as error:
         if error.name == "domainbed":
             raise DaermError("Cannot import DomainBed. Run from its checkout, or put it on PYTHONPATH.") from error

@@ -10,10 +10,10 @@ from ..core.progress import note
 from ..data.sources import is_named
 from ..method.algorithms.registry import registered
 from ..settings.declared import ADAPTIVE, LOOP
-from ..settings.earlier import completed
 from ..settings.reading import Reading
 from ..storage import catalog
 from ..storage.atomic import write_text
+from ..storage.upgrades.settings import upgraded_hparams
 from .datasets import DOMAINBED_FOLDERS, domain_names
 from .rendering import file_stem
 from .runs import Run
@@ -72,7 +72,7 @@ def _data_of(run: Run) -> str | None:
 
 def _hparams_of(run: Run) -> dict[str, Any]:
     """Those of the run's settings that `daerm train` takes, and that make it train the same network."""
-    hparams = dict(completed(run.hparams))
+    hparams = dict(upgraded_hparams(run.hparams))
     if _had_domainbeds_resnet(run):
         hparams["backbone"] = _timm_name_of_resnet(hparams)
     kind = registered()[run.algorithm]

@@ -9,30 +9,34 @@ import torch
 from torch import Tensor
 
 from ..core.errors import DaermError
+from .upgrades.states import upgraded_status
 
-VERSION = 2
+VERSION = 3
 
 
 @dataclass
 class Status:
-    seed: int
-    steps: int = 0
-    pretrained: bool = False  # whether `prepare` has run
-    pretraining: dict[str, float] = field(default_factory=dict)
+    """How far training has come. DomainBed's model.pkl has no other place for the last three fields."""
+
+    seed: int  # of the main steps' random choices
+    steps: int = 0  # of the main phase, so far
+    pretrained: bool = False  # whether the first phase is over
+    pretraining: dict[str, float] = field(default_factory=dict)  # its final loss and accuracy
     digests: list[str] = field(default_factory=list)  # of the training inputs, by position
     classes: list[str] = field(default_factory=list)
     preprocessing: dict[str, Any] | None = None
     input_size: float | None = None  # the training inputs' root mean square
 
     def as_tensor(self) -> Tensor:
-        # As bytes in a tensor, which safetensors and restricted unpicklers both take.
+        """JSON as bytes in a tensor, which safetensors and restricted unpicklers both take."""
         text = json.dumps({"version": VERSION, **dataclasses.asdict(self)})
         return torch.tensor(list(text.encode()), dtype=torch.uint8)
 
     @classmethod
     def from_tensor(cls, state: Tensor) -> "Status":
+        """The inverse of `as_tensor`, for any version up to today's."""
         stored = json.loads(bytes(state.tolist()))
-        if (version := stored.pop("version")) > VERSION:
+        version = stored.pop("version")
+        if version > VERSION:
             raise DaermError(f"This model has format version {version}, from a later release. Upgrade domainbed-daerm.")
-        nested = stored.pop("about", {})  # where version 1 kept the classes and the preprocessing
-        return cls(**stored, **nested)
+        return cls(**upgraded_status(stored))

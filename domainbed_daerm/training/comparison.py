@@ -24,8 +24,8 @@ from ..settings.declared import data_settings
 from ..settings.job import Job
 from ..settings.reading import Reading
 from ..storage import comparisons
-from .loop import train
 from .preparation import Prepared, prepare
+from .runs import train
 
 _RUN_NAME = re.compile(r".+-trial\d+-group\d+")
 

@@ -13,7 +13,7 @@ from typing import Any
 from ..core.devices import choose_device
 from ..core.errors import LESS_MEMORY, DaermError, warn
 from ..core.processes import usable_cores, usable_memory
-from ..core.ranks import Ranks
+from ..core.ranks import ALONE, Ranks
 from ..core.seeding import seed_of
 from ..data.checks.summary import summary
 from ..data.checks.task import act_on, held_out_findings
@@ -22,23 +22,39 @@ from ..data.feeding.stored import stored
 from ..data.files import ImageFiles
 from ..data.sources import Checking, is_named, open_checked
 from ..data.splits import Splits, find_domains
-from ..method.algorithms.erm import ERM
+from ..method.algorithms.base import Algorithm
 from ..method.algorithms.registry import all_settings, find_algorithm
 from ..networks.choice import DEFAULT_BACKBONE
 from ..settings.declared import Settings, data_settings
-from ..settings.earlier import BEFORE_DECLARED, completed, first_defaults
 from ..settings.job import Job
 from ..settings.reading import Reading
 from ..settings.validation import validated
 from ..storage.fingerprints import bytes_digest
+from ..storage.upgrades.settings import upgraded_hparams
+
+_DOMAINBEDS_BACKBONE_SETTINGS = {"resnet18", "resnet50_augmix", "vit", "dinov2"}
+_OPTIONS_IN_RECORDS = (
+    "algorithm",
+    "steps",
+    "epochs",
+    "checkpoint_freq",
+    "holdout_fraction",
+    "output_dir",
+    "seed",
+    "trial_seed",
+    "hparams_seed",
+)
+_MOST_WORKERS = 8
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """A job with everything that it leaves open decided."""
+
     job: Job
     dataset: Dataset
     splits: Splits
-    kind: type[ERM]
+    kind: type[Algorithm]
     hparams: dict[str, Any]
     steps: int
     checkpoint_freq: int
@@ -48,23 +64,20 @@ class Prepared:
     @property
     def is_unchecked(self) -> bool:
         """Whether the images are too many to have been read, so that their content is unknown."""
-        return getattr(self.dataset.domains[0].inputs, "by_name", False)
+        inputs = self.dataset.domains[0].inputs
+        return isinstance(inputs, ImageFiles) and inputs.by_name
 
     def args(self) -> dict[str, Any]:
         """A record's `args`. As in DomainBed, `test_envs` lists every domain that is not trained on."""
-        job, splits = self.job, self.splits
-        same = ["algorithm", "steps", "epochs", "checkpoint_freq", "holdout_fraction", "output_dir"]
-        same += ["seed", "trial_seed", "hparams_seed"]
-        path = Path(job.data).resolve()
-        stem = re.sub(r"\.(npz|csv|tsv|txt)$", "", (path.parent if "*" in path.name else path).name, flags=re.I)
+        job = self.job
         return {
-            **{name: getattr(job, name) for name in same},
-            "dataset": job.data if is_named(job.data) else stem,
+            **{name: getattr(job, name) for name in _OPTIONS_IN_RECORDS},
+            "dataset": _dataset_name(job.data),
             "data_dir": job.data,
             "task": "domain_generalization",
             "hparams": json.dumps(job.hparams, sort_keys=True) if job.hparams else None,
-            "test_envs": sorted(splits.validation + splits.test),
-            "val_envs": splits.validation,
+            "test_envs": sorted(self.splits.validation + self.splits.test),
+            "val_envs": self.splits.validation,
             "env_names": self.dataset.names,
             **job.options(),
         }
@@ -78,65 +91,131 @@ class Prepared:
     def _fingerprint(self) -> str:
         digest = hashlib.sha256(json.dumps([self.dataset.names, self.dataset.classes]).encode())
         for split in self.splits.ins + self.splits.outs:
-            content = split.inputs.digest(True) if isinstance(split.inputs, ImageFiles) else split.inputs.digest()
+            inputs = split.inputs
+            content = inputs.digest(by_name=True) if isinstance(inputs, ImageFiles) else inputs.digest()
             digest.update(content.encode() + split.labels.tobytes())
         return digest.hexdigest()
 
 
 def prepare(job: Job, ranks: Ranks, began_with: Mapping[str, Any] | None, quiet: bool = False) -> Prepared:
-    kind = find_algorithm(job.algorithm)
-    kind.refuse_own("update", "predict")
-    if stray := job.hparams.keys() & {"resnet18", "resnet50_augmix", "vit", "dinov2"}:
-        raise DaermError(f"The setting {min(stray)!r} is DomainBed's. Here, name a timm model in `backbone`.")
-    given = {**completed(validated(job.hparams, all_settings() | kind.declared(), "setting")), **(began_with or {})}
-    if began_with and "backbone_config" not in began_with:  # an earlier release began it, with timm's statistics
-        given["backbone_config"] = {}
-    is_first = began_with == {}  # a checkpoint of the first release, from before its first record
-    given |= BEFORE_DECLARED if is_first else {}
-    wanted, reading = data_settings(kind.stated_defaults(True) | given), Reading.among(vars(job))
-    whole = job.check_all_images or job.skip_unreadable
-    checking = Checking(job.skip_unreadable, whole, ranks, None if quiet else summary, wanted.fast and not whole)
-    dataset = open_checked(job.data, wanted, reading, checking, job.holdout_fraction)
-    if wanted.image_size and dataset.input_shape[-1] != wanted.image_size:
+    """Open and check the job's data, and decide the rest.
+
+    Parameters
+    ----------
+    job : Job
+    ranks : Ranks
+        The processes that will train.
+    began_with : mapping or None
+        The settings of the unfinished run that the job continues, if it does.
+    quiet : bool
+        Whether to leave out the summary of the data.
+    """
+    given = _given_hparams(job, began_with)
+    settings = data_settings(find_algorithm(job.algorithm).stated_defaults(True) | given)
+    checks_all = job.check_all_images or job.skip_unreadable
+    checking = Checking(
+        skip_unreadable=job.skip_unreadable,
+        whole=checks_all,
+        ranks=ranks,
+        show=None if quiet else summary,
+        is_stored_next=settings.fast and not checks_all,
+    )
+    dataset = open_checked(job.data, settings, Reading.among(vars(job)), checking, job.holdout_fraction)
+    if settings.image_size and dataset.input_shape[-1] != settings.image_size:
         warn("image_size resizes image files alone, so these arrays keep their size.")
+    return prepare_on(dataset, job, ranks, began_with)
+
+
+def prepare_on(
+    dataset: Dataset,
+    job: Job,
+    ranks: Ranks = ALONE,
+    began_with: Mapping[str, Any] | None = None,
+) -> Prepared:
+    """`prepare`, for a dataset that is already open."""
+    kind = find_algorithm(job.algorithm)
     validation, test = _held_out(job, dataset.names)
     splits = Splits.of(dataset, validation, test, job.holdout_fraction, job.trial_seed)
     act_on(list(held_out_findings(dataset, splits)), dataset.reading)
-    pretrained = kind.is_pretrained_on(dataset.input_shape, given)
-    drawn = kind.drawn_hparams(pretrained, seed_of(job.hparams_seed, job.trial_seed)) if job.hparams_seed else {}
-    earlier = first_defaults(pretrained) if is_first and kind.name != "DAERMPlus" else {}  # whose own have not moved
-    hparams = kind.default_hparams(pretrained) | earlier | drawn | given
-    hparams["backbone"] = hparams["backbone"] or (DEFAULT_BACKBONE if pretrained else None)
+
+    hparams = _all_hparams(kind, job, _given_hparams(job, began_with), dataset.input_shape)
     settings = Settings.read(hparams)
-    rows_per_step = settings.batch_size * min(settings.domains_per_step or len(splits.train), len(splits.train))
-    if rows_per_step < ranks.size:
-        raise DaermError(f"A step has {rows_per_step} inputs for {ranks.size} processes. Raise batch_size.")
-    if (size := 4 * rows_per_step * math.prod(dataset.input_shape) / ranks.size) > usable_memory() / 2:
-        raise DaermError(f"A step's {rows_per_step} inputs alone take {size / 1e9:.0f} GB of memory. {LESS_MEMORY}")
-    if job.epochs is None:  # DomainBed counts epochs of the smallest domain
-        steps, per_epoch = job.steps or dataset.steps, min(map(len, splits.ins)) / settings.batch_size
-        frequency = dataset.checkpoint_freq
+    domains_per_step = min(settings.domains_per_step or len(splits.train), len(splits.train))
+    rows_per_step = settings.batch_size * domains_per_step
+    _check_step_size(rows_per_step, dataset.input_shape, ranks)
+
+    if job.epochs is None:
+        # DomainBed counts epochs of the smallest domain.
+        steps_per_epoch = min(len(split) for split in splits.ins) / settings.batch_size
+        steps = job.steps or dataset.steps
+        checkpoint_freq = job.checkpoint_freq or dataset.checkpoint_freq
     else:
-        per_epoch = sum(len(splits.ins[env]) for env in splits.train) / rows_per_step
-        steps, frequency = math.ceil(job.epochs * per_epoch), math.ceil(per_epoch)
-    if settings.fast:  # last, since it may take long
+        steps_per_epoch = sum(len(splits.ins[env]) for env in splits.train) / rows_per_step
+        steps = math.ceil(job.epochs * steps_per_epoch)
+        checkpoint_freq = job.checkpoint_freq or math.ceil(steps_per_epoch)
+
+    if settings.fast:  # this comes last, since it may take long
         dataset = stored(dataset, choose_device(job.device))
         splits = Splits.of(dataset, validation, test, job.holdout_fraction, job.trial_seed)
     workers = default_workers(dataset) if job.workers is None else job.workers
-    return Prepared(job, dataset, splits, kind, hparams, steps, job.checkpoint_freq or frequency, per_epoch, workers)
+    return Prepared(job, dataset, splits, kind, hparams, steps, checkpoint_freq, steps_per_epoch, workers)
 
 
 def default_workers(dataset: Dataset) -> int:
+    """How many processes should decode images for each training process. Arrays need none."""
     if not isinstance(dataset.domains[0].inputs, ImageFiles):
         return 0
-    return min(max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1, 0), 8)
+    cores_per_rank = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(max(cores_per_rank - 1, 0), _MOST_WORKERS)
+
+
+def _given_hparams(job: Job, began_with: Mapping[str, Any] | None) -> dict[str, Any]:
+    kind = find_algorithm(job.algorithm)
+    kind.refuse_own("update", "predict")
+    strays = job.hparams.keys() & _DOMAINBEDS_BACKBONE_SETTINGS
+    if strays:
+        raise DaermError(f"The setting {min(strays)!r} is DomainBed's. Here, name a timm model in `backbone`.")
+    checked = validated(job.hparams, all_settings() | kind.declared(), "setting")
+    return {**upgraded_hparams(checked), **(began_with or {})}
+
+
+def _all_hparams(kind: type[Algorithm], job: Job, given: dict[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
+    """The defaults, then any random draw, then what was given."""
+    pretrained = kind.is_pretrained_on(shape, given)
+    hparams = kind.default_hparams(pretrained)
+    if job.hparams_seed:
+        hparams.update(kind.drawn_hparams(pretrained, seed_of(job.hparams_seed, job.trial_seed)))
+    hparams.update(given)
+    if pretrained and not hparams["backbone"]:
+        hparams["backbone"] = DEFAULT_BACKBONE
+    return hparams
+
+
+def _check_step_size(rows: int, shape: tuple[int, ...], ranks: Ranks) -> None:
+    if rows < ranks.size:
+        raise DaermError(f"A step has {rows} inputs for {ranks.size} processes. Raise batch_size.")
+    bytes_per_process = 4 * rows * math.prod(shape) / ranks.size
+    if bytes_per_process > usable_memory() / 2:
+        raise DaermError(f"A step's {rows} inputs alone take {bytes_per_process / 1e9:.0f} GB of memory. {LESS_MEMORY}")
 
 
 def _held_out(job: Job, names: list[str]) -> tuple[list[int], list[int]]:
-    train, validation, test = (find_domains(wanted, names) for wanted in (job.train_envs, job.val_envs, job.test_envs))
-    if both := set(train) & set(validation + test):
-        raise DaermError(f"Domain {names[min(both)]!r} is both trained on and held out. Choose one.")
+    """The validation domains and the test domains. With --train_envs alone, the others are test domains."""
+    train = find_domains(job.train_envs, names)
+    validation = find_domains(job.val_envs, names)
+    test = find_domains(job.test_envs, names)
+    in_both = set(train) & set(validation + test)
+    if in_both:
+        raise DaermError(f"Domain {names[min(in_both)]!r} is both trained on and held out. Choose one.")
     rest = [env for env in range(len(names)) if env not in train + validation + test] if train else []
     if rest and test:
         raise DaermError(f"Domain {names[rest[0]]!r} has no role. Add it to --train_envs, --val_envs or --test_envs.")
     return validation, test or rest
+
+
+def _dataset_name(data: str) -> str:
+    if is_named(data):
+        return data
+    path = Path(data).resolve()
+    name = path.parent.name if "*" in path.name else path.name
+    return re.sub(r"\.(npz|csv|tsv|txt)$", "", name, flags=re.IGNORECASE)

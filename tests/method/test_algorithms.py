@@ -9,7 +9,8 @@ from helpers import ALGORITHMS, DEVICE, TINY, UNMENDED, assert_same_tensors, fli
 
 from domainbed_daerm import DAERM, DaermError, DAERMPlus, coral_penalty, mmd_penalty
 from domainbed_daerm.data.feeding.support import Support
-from domainbed_daerm.method.steps import draw_step, label_loss
+from domainbed_daerm.method.losses import label_loss
+from domainbed_daerm.method.steps import draw_step
 
 BATCHES = [domain.tensors for domain in flipping_domains([0, 1, 0], size=24)]
 SOURCES = [x for x, _ in BATCHES]
@@ -21,9 +22,7 @@ def pretrained(kind=DAERM, domains=3, **hparams):
 
 def known(algorithm, position):
     """The predictor for a training domain."""
-    support = Support([])
-    support.position = position
-    return algorithm.adapt(support)
+    return algorithm.adapt(Support([], position))
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
@@ -95,7 +94,7 @@ def test_the_embedding_stays_frozen_with_its_batch_norm():
 def test_one_domain_ignores_the_prototype():
     algorithm = pretrained(domains=1)
     algorithm.update(BATCHES[:1])
-    assert not algorithm.adapt(Support(SOURCES[1:2])).standardised.any()
+    assert not algorithm.adapt(Support(SOURCES[1:2])).code.vector.any()
 
 
 def test_by_hand_the_first_updates_pretrain_with_one_warning():
@@ -113,14 +112,14 @@ def test_by_hand_the_first_updates_pretrain_with_one_warning():
 
 def test_a_plus_step_blends_inputs_labels_and_codes_alike():
     algorithm = pretrained(DAERMPlus, virtual_domains=1, proto_redraw=0, proto_steps=0, centred_scale=None)
-    for layer in (algorithm.network.gain, algorithm.network.shift):
+    for layer in (algorithm.network.gain.linear, algorithm.network.shift):
         torch.nn.init.normal_(layer.weight, std=0.02)
     plan, expected = draw_step(np.arange(3), np.full(3, 24), algorithm.settings, algorithm.status.seed, 0), 0
     for own, (other, w) in enumerate(zip(plan.right, plan.weights)):
         assert other != own
         x = w * BATCHES[own][0] + (1 - w) * BATCHES[other][0]
         logits = algorithm.network.folded(
-            w * known(algorithm, own).standardised + (1 - w) * known(algorithm, other).standardised
+            w * known(algorithm, own).code.vector + (1 - w) * known(algorithm, other).code.vector
         )(x)
         expected += (
             w * F.cross_entropy(logits, BATCHES[own][1]) + (1 - w) * F.cross_entropy(logits, BATCHES[other][1])
@@ -131,13 +130,13 @@ def test_a_plus_step_blends_inputs_labels_and_codes_alike():
 def test_a_centred_step_follows_the_formula_and_prediction_uses_its_mean():
     plain = {"virtual_domains": 0, "proto_redraw": 0, "weight_average": False, "optimizer": "sgd"}
     algorithm = pretrained(DAERMPlus, centred_scale=2, **plain)
-    torch.nn.init.normal_(algorithm.network.gain.weight, std=0.02)
+    torch.nn.init.normal_(algorithm.network.gain.linear.weight, std=0.02)
     x, y = (torch.cat(column) for column in zip(*BATCHES))
-    codes = torch.stack([known(algorithm, position).standardised for position in range(3)]).repeat_interleave(24, 0)
+    codes = torch.stack([known(algorithm, position).code.vector for position in range(3)]).repeat_interleave(24, 0)
 
     def formula(net, mean):
         units = net.bottleneck(2 * (net.featurizer(x) - mean))
-        return net.classifier((units * (1 + net.gain(codes)) + net.shift(codes)).relu())
+        return net.classifier((units * (1 + net.gain.linear(codes)) + net.shift(codes)).relu())
 
     net = copy.deepcopy(algorithm.network)
     mean = net.featurizer(x).mean(0)
@@ -188,8 +187,8 @@ def test_from_scratch_it_keeps_up_with_erm_on_many_classes_and_on_a_site_that_la
 
 def test_a_redraw_leaves_a_faint_difference_between_domains_readable():
     encoder = prepared(DAERM((8,), 2, 2, TINY), [d.tensors[0] for d in flipping_domains([0, 1])]).encoder
-    redrawn = encoder.for_step(torch.zeros(2000, dtype=torch.long), torch.rand(2000, 8))[:, : encoder.size]
-    between = encoder.standardise(encoder.prototypes)[:, : encoder.size].var(0, unbiased=False).mean()
+    redrawn = encoder.redraws(torch.zeros(2000, dtype=torch.long), torch.rand(2000, 8))[:, : encoder.size]
+    between = encoder.standardiser(encoder.prototypes)[:, : encoder.size].var(0, unbiased=False).mean()
     assert redrawn.var(0).mean() / between == pytest.approx(0.1, abs=0.03)
 
 
@@ -210,9 +209,9 @@ def test_plus_learns_with_a_young_convolutional_network():
 def test_redrawn_codes_average_to_the_prototypes():
     algorithm = pretrained(DAERMPlus)
     every_point = np.tile((np.arange(24) + 0.5) / 24, (2, 1))
-    redrawn = algorithm.encoder.for_step(torch.tensor([2, 0]), torch.tensor(every_point))
+    redrawn = algorithm.encoder.redraws(torch.tensor([2, 0]), torch.tensor(every_point))
     torch.testing.assert_close(
-        redrawn, torch.stack([known(algorithm, 2).standardised, known(algorithm, 0).standardised]), atol=1e-4, rtol=0
+        redrawn, torch.stack([known(algorithm, 2).code.vector, known(algorithm, 0).code.vector]), atol=1e-4, rtol=0
     )
 
 
@@ -223,7 +222,7 @@ def test_the_average_weights_step_t_by_a_cubic():
         history.append(algorithm.network.classifier.weight.detach().clone())
     shares = [(t + 1) * (t + 2) * (t + 3) for t in range(6)]
     torch.testing.assert_close(
-        algorithm.average.classifier.weight, sum(s * w for s, w in zip(shares, history)) / sum(shares)
+        algorithm.average.network.classifier.weight, sum(s * w for s, w in zip(shares, history)) / sum(shares)
     )
 
 

@@ -1,12 +1,9 @@
-import copy
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from helpers import ALGORITHMS, TINY, assert_same_tensors, flipping_domains, prepared, records_of, save_npz
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -14,67 +11,8 @@ from domainbed_daerm import DaermError, DAMatch, load
 from domainbed_daerm.data.feeding.support import Support
 from domainbed_daerm.data.inputs import TensorInputs
 from domainbed_daerm.data.splits import holdout
-from domainbed_daerm.method import moments
+from domainbed_daerm.evaluation.consistency import HeldOut, consistency
 from domainbed_daerm.method.calibration import Calibration
-from domainbed_daerm.method.classes import discriminant
-from domainbed_daerm.report.consistency import HeldOut, consistency
-
-
-def norms_network():
-    layers = [layer for _ in range(4) for layer in (nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.Tanh())]
-    for norm in layers[1::3]:
-        for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
-            nn.init.uniform_(tensor, 0.5, 1.5)
-    return nn.Sequential(*layers).eval().requires_grad_(False)
-
-
-def test_the_moment_step_is_its_formula_at_each_early_norm_in_turn():
-    network, old, new = norms_network(), torch.randn(300, 3, 4, 4), 2 * torch.randn(400, 3, 4, 4) + 1
-    known, expected, share = old, new, 0.5 * 400 / 404
-    for number, layer in enumerate(network):
-        if number in (1, 4):
-            (s0, m0), (s, m) = (torch.std_mean(x, (0, 2, 3), unbiased=False, keepdim=True) for x in (known, expected))
-            expected = m0 + (expected - m0.lerp(m, share)) * s0 / s0.lerp(s, share)
-        known, expected = layer(known), layer(expected)
-    reference = moments.measure(network, old.split(64))
-    for size, tolerance in ((400, 1e-5), (64, 0.01)):  # in batches, the first ones meet norms that are not yet settled
-        moments.match(matched := copy.deepcopy(network), new.split(size), reference)
-        torch.testing.assert_close(matched(new), expected, atol=tolerance, rtol=0)
-    assert (network(new) - expected).abs().max() > 0.02
-
-
-@given(st.integers(1, 30), st.integers(2, 5), st.integers(0, 1000))
-def test_the_class_step_is_em_written_out(count, classes, seed):
-    rng = np.random.default_rng(seed)
-    x, logits, mix = (
-        rng.normal(size=(count + 4, 3)),
-        rng.normal(size=(count + 4, classes)),
-        rng.dirichlet([5] * classes),
-    )
-    z, added, floor = x - x.mean(0), 0, 2 + 0.05 * len(x) / classes
-    for _ in range(5):
-        p = torch.tensor(logits + added).softmax(1).numpy()
-        means = [p[:, c] @ z / (p[:, c].sum() + 2) for c in range(classes)]
-        spread = sum(p[i, c] * np.outer(z[i] - m, z[i] - m) for i in range(len(z)) for c, m in enumerate(means)) / len(
-            z
-        )
-        inverse = np.linalg.inv(spread + 4 * np.trace(spread) / 3 * np.eye(3))
-        added = np.stack([z @ inverse @ m - m @ inverse @ m / 2 for m in means], 1)
-        added += 0.75 * np.log((p.sum(0) + floor) / (len(z) * mix + floor))
-        added /= 1 + (2 * classes / len(z)) ** 2
-    weight, bias = discriminant(*map(torch.tensor, (x, logits, mix)))
-    np.testing.assert_allclose(x @ weight.numpy().T + bias.numpy(), added, atol=1e-4)
-
-
-def test_about_one_point_a_class_does_not_overrule_an_unsure_network():
-    means, y = torch.randn(30, 64), torch.randint(30, (1036,))
-    x = means[y] + 1.5 * torch.randn(len(y), 64)
-    logits = 0.1 * (x @ means.T - means.square().sum(1) / 2)
-    weight, bias = discriminant(x[:36], logits[:36], torch.full((30,), 1 / 30))
-    before, after = (
-        (z[36:].argmax(1) == y[36:]).float().mean() for z in (logits, logits + x.double() @ weight.T + bias)
-    )
-    assert after > before - 0.015
 
 
 def clusters(shift, size=300):
@@ -102,11 +40,11 @@ def test_it_mends_a_shift_and_backs_off_where_the_support_tells_little():
     for support in (x[:1], x[:1].repeat(2, 1), x[:4]):
         ours, plain = fitted["DAMatch"].adapt(Support([support])), fitted["DAMatch"].unadapted()
         assert (ours(x).argmax(1) == plain(x).argmax(1)).float().mean() > 0.99
-    assert fitted["DAMatch"].adapt(Support([x + 300])).standardised.abs().max() < 0.1
+    assert fitted["DAMatch"].adapt(Support([x + 300])).code.vector.abs().max() < 0.1
 
 
 def test_a_support_of_any_size_is_sampled_evenly_and_read_once():
-    rows = torch.cat(list(Support(iter(torch.arange(50_000.0)[:, None].split(64))).sample(500)))
+    rows = torch.cat(list(Support(iter(torch.arange(50_000.0)[:, None].split(64))).sample(500, like=torch.zeros(()))))
     assert len(rows.unique()) == 500 and rows.mean() == pytest.approx(25_000, rel=0.08) == rows[:250].mean()
     for batches, message in (([], "at least one input"), ([torch.full((2, 8), torch.nan)], "not finite")):
         with pytest.raises(DaermError, match=message):
@@ -135,7 +73,7 @@ def test_calibrating_leaves_training_alone_and_takes_at_most_three_passes():
         predictor = algorithm.adapt(Support([x := IMAGES[2].tensors[0]]))
     assert sum(len(x) for kind, x in seen if kind.__name__ == "WideResNet") == 3 * 20
     torch.testing.assert_close(predictor.folded()(x), predictor(x), atol=1e-4, rtol=1e-4)
-    assert not torch.equal(predictor.network.featurizer(x), algorithm.average.featurizer(x))
+    assert not torch.equal(predictor.module.network.featurizer(x), algorithm.average.network.featurizer(x))
 
 
 @pytest.mark.parametrize("driver, name", [("stock", "DAMatch"), ("own", "DAMatch"), ("own", "ERM")])
@@ -176,5 +114,5 @@ def test_consistency_calibrates_the_backbone_to_each_support(daerm, tmp_path, mo
     own = 9 * x[:1]  # the second of the pool's two points; the first would calibrate otherwise
     labels = model.adapt(own)(x).argmax(1)
     monkeypatch.setattr(np.random, "default_rng", lambda seed: SimpleNamespace(choice=lambda n, k, replace: [1, 0][:k]))
-    table = consistency(model, [HeldOut("d", TensorInputs(torch.cat([-own, own])), [(x, labels)])], 1)
+    table = consistency(model.trained, [HeldOut("d", TensorInputs(torch.cat([-own, own])), [(x, labels)])], 1)
     assert table["accuracy"][0] == 100

@@ -14,6 +14,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from domainbed_daerm import DAERM, DaermError, load
+from domainbed_daerm.core.ranks import ALONE
 from domainbed_daerm.data.feeding.feed import Feed
 from domainbed_daerm.data.feeding.support import Support
 from domainbed_daerm.data.inputs import TensorInputs
@@ -43,7 +44,7 @@ def assert_same_gradients(ours, reference):
 @pytest.mark.parametrize("domains", [3, 5])
 def test_algorithm_1(backbone, domains):
     algorithm = DAERM(SHAPE, 2, domains, backbone)
-    phi, run = copy.deepcopy(algorithm.encoder.embedding), algorithm.start_pretraining(seed=0)
+    phi, run = copy.deepcopy(algorithm.encoder.embedding), algorithm.encoder.start_pretraining(seed=0, ranks=ALONE)
     assert (phi[1].in_features, phi[1].out_features, len(phi)) == (512, 1024, 2)
     feed = Feed([TensorInputs(x) for x in INPUTS[:domains]], torch.device("cpu"))
     plan, count = run.plans(feed)(0), min(domains, 4)
@@ -106,7 +107,7 @@ def test_algorithm_2(backbone, name, distance):
 )
 def test_a_job_that_asks_for_a_scale_gets_it(backbone, given, spread):
     encoder = prepared(DAERM(SHAPE, 2, 3, backbone | given | {"proto_steps": 0}), [x[:9] for x in INPUTS[:3]]).encoder
-    assert encoder.standardise(encoder.prototypes).square().mean().sqrt() == pytest.approx(spread, rel=1e-3)
+    assert encoder.standardiser(encoder.prototypes).square().mean().sqrt() == pytest.approx(spread, rel=1e-3)
 
 
 @pytest.mark.parametrize("wrap", [lambda d: d, lambda d: ConcatDataset([d])], ids=["folder", "as Spawrious"])
@@ -164,7 +165,7 @@ def test_other_embeddings_adapt_too_and_load(train, source):
 
 def test_random_trains_as_usual_and_gives_a_new_domain_anothers_prototype(train, monkeypatch):
     usual, given, call = records_of(train("prototype"))[-1], [], Predictor.__call__
-    monkeypatch.setattr(Predictor, "__call__", lambda self, x: given.append(self.standardised.cpu()) or call(self, x))
+    monkeypatch.setattr(Predictor, "__call__", lambda self, x: given.append(self.code.vector.cpu()) or call(self, x))
     run = train("random")
     assert all(records_of(run)[-1][key] == usual[key] for key in ("loss", "env0_in_acc", "env3_out_acc"))
     assert len(list(cache_folder().glob("*.safetensors"))) == 1 and len(torch.stack(given).unique(dim=0)) == 4

@@ -12,12 +12,13 @@ from helpers import ROOT, TINY, flipping_domains, records_of, save_npz
 
 import domainbed_daerm
 from domainbed_daerm import DAERM, DaermError, DAERMPlus, Setting, load, register_algorithm
+from domainbed_daerm.core import extensions
 from domainbed_daerm.core.unpickling import read_torch_file
 from domainbed_daerm.method.algorithms import registry
 from domainbed_daerm.storage.home import cache_folder
 
 DOMAINS = flipping_domains([0, 1, 0, 1])
-EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(encoding="utf-8"), re.S)[1]
+EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(encoding="utf-8"), re.S)[1]
 
 
 def numbers(run):
@@ -127,7 +128,7 @@ def test_an_entry_point_is_imported(loop_train, tmp_path, monkeypatch):
     (tmp_path / "mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
     (tmp_path / "mine-1.dist-info/entry_points.txt").write_text("[domainbed_daerm.algorithms]\nmine = pointed\n")
     monkeypatch.syspath_prepend(tmp_path)
-    registry._import_once.cache_clear()
+    extensions._import_once.cache_clear()
     assert "entropy" in records_of(loop_train("DAConfident"))[0]
 
 

@@ -56,7 +56,7 @@ def test_nothing_of_a_test_domain_reaches_training(stock_train, monkeypatch, nam
 def test_prototypes_come_from_the_right_splits(stock_train, domainbed, monkeypatch):
     domains, given = flipping_domains([0, 1, 0]), []
     call = Predictor.__call__
-    monkeypatch.setattr(Predictor, "__call__", lambda self, x: given.append(self.standardised.cpu()) or call(self, x))
+    monkeypatch.setattr(Predictor, "__call__", lambda self, x: given.append(self.code.vector.cpu()) or call(self, x))
     encoder = load(stock_train(domains, hparams=TINY, test_envs=[1], steps=1, trial_seed=2)).trained.encoder
     used = torch.stack(given).unique_consecutive(dim=0)
     misc = domainbed.lib.misc
@@ -65,7 +65,7 @@ def test_prototypes_come_from_the_right_splits(stock_train, domainbed, monkeypat
         x = domain.tensors[0][(out_split if env == 1 else in_split).keys]
         for prototype in (used[env], used[3 + env]):
             torch.testing.assert_close(
-                prototype, encoder.standardise(next(encoder.embed([x])).mean(0)), atol=1e-3, rtol=0
+                prototype, encoder.standardiser(next(encoder.embed([x])).mean(0)), atol=1e-3, rtol=0
             )
 
 

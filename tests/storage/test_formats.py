@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from domainbed_daerm import DaermError, load
 from domainbed_daerm.data.readers.arrays import read_arrays
 from domainbed_daerm.settings.declared import Settings
-from domainbed_daerm.settings.earlier import BEFORE_DECLARED
 from domainbed_daerm.settings.reading import Reading
 from domainbed_daerm.storage import catalog, tensors
 from domainbed_daerm.storage.home import home
+from domainbed_daerm.storage.upgrades.settings import BEFORE_DECLARED
 
 V1, V2 = ROOT / "tests/fixtures/v1", ROOT / "tests/fixtures/v2"
 MODELS = ["DAERM.safetensors", "DAERMPlus.safetensors", "ERM.safetensors", "DACORAL.pkl", "DAERMPlus.pkl"]

@@ -9,15 +9,15 @@ from domainbed_daerm.core.devices import choose_device
 from domainbed_daerm.core.distributed import joined_ranks
 from domainbed_daerm.networks.stepper import Stepper
 from domainbed_daerm.settings.job import Job
-from domainbed_daerm.training import loop
+from domainbed_daerm.training import runs
 
 data, folder, *names = sys.argv[1:]
 gradients = {}
 descend = Stepper.descend
 
 
-def recording(self, step, total):
-    descend(self, step, total)
+def recording(self, step):
+    descend(self, step)
     phase = "lr" if hasattr(self.module, "classifier") else "proto_lr"
     gradients[f"{name} {phase} {step}"] = torch.cat([p.grad.flatten() for p in self.parameters]).cpu()
 
@@ -27,11 +27,11 @@ Stepper.descend = recording
 hparams = {"mlp_width": 16, "bottleneck_dim": 16, "batch_size": 5, "proto_batch_size": 3, "proto_steps": 3}
 hparams |= {"optimizer": "sgd", "lr": 0.05, "proto_lr": 0.05, "proto_points": 51}
 with joined_ranks(choose_device(None)) as ranks:
-    loop.joined_ranks = lambda _: contextlib.nullcontext(ranks)
+    runs.joined_ranks = lambda _: contextlib.nullcontext(ranks)
     for name in names:
         algorithm, _, per_step = name.partition("-")
         settings = hparams | {"domains_per_step": int(per_step or 3)}
-        loop.train(
+        runs.train(
             Job(data, f"{folder}/{name}", algorithm, test_envs=[1], steps=5, checkpoint_freq=2, hparams=settings)
         )
     torch.save(gradients, f"{folder}/gradients{ranks.rank}.pt")

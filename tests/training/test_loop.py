@@ -11,14 +11,15 @@ from helpers import ALGORITHMS, TINY, assert_same_tensors, flipping_domains, ima
 from hypothesis import given
 from hypothesis import strategies as st
 
-from domainbed_daerm import DaermError
+from domainbed_daerm import DaermError, load
 from domainbed_daerm.core.unpickling import read_torch_file
 from domainbed_daerm.data.feeding.feed import Feed
 from domainbed_daerm.data.readers.text import read_config
+from domainbed_daerm.data.sources import open_dataset
+from domainbed_daerm.settings.declared import Settings
 from domainbed_daerm.settings.job import Job
 from domainbed_daerm.storage.tensors import read_tensors
-from domainbed_daerm.training import loop
-from domainbed_daerm.training.evaluation import hits
+from domainbed_daerm.training import loop, runs
 
 
 @pytest.fixture
@@ -48,7 +49,7 @@ def test_both_drivers_reach_the_same_weights(stock_train, domainbed, data, tmp_p
             else {f"network.{k}": v for k, v in state.items() if not k.startswith("network")}
         )
 
-    to_the_end, draw = loop.Run.to_the_end, Feed._load_step
+    to_the_end, draw = loop.Loop.run, Feed._load_step
 
     def from_their_start(run):
         assert not run.algorithm.load_state_dict(renamed(seen[0][0]), strict=False).unexpected_keys
@@ -61,9 +62,9 @@ def test_both_drivers_reach_the_same_weights(stock_train, domainbed, data, tmp_p
             arrays["x"], arrays["labels"] = (torch.cat(column).cpu() for column in zip(*seen[step][1]))
         return plan, arrays
 
-    monkeypatch.setattr(loop.Run, "to_the_end", from_their_start)
+    monkeypatch.setattr(loop.Loop, "run", from_their_start)
     monkeypatch.setattr(Feed, "_load_step", their_batch)
-    loop.train(Job(str(data), str(tmp_path / "ours"), name, test_envs=[2], steps=4, trial_seed=1, hparams=hparams))
+    runs.train(Job(str(data), str(tmp_path / "ours"), name, test_envs=[2], steps=4, trial_seed=1, hparams=hparams))
     theirs, reached = renamed(read_torch_file(stock / "model.pkl")["model_dict"]), ours[0].state_dict()
     for state in (theirs, reached):
         state.pop("_extra_state", None)
@@ -98,7 +99,7 @@ def test_a_stop_before_any_write_resumes_to_the_same_end(data, tmp_path, monkeyp
 
         with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
             patch.setattr(type(tmp_path), "replace", counted)
-            loop.train(
+            runs.train(
                 Job(
                     str(data),
                     str(folder),
@@ -140,7 +141,7 @@ def test_runs_are_never_replaced_unasked(daerm, data, tmp_path, monkeypatch):
     assert (tmp_path / "run/results.jsonl").read_bytes() == before
 
     with monkeypatch.context() as patch:
-        patch.setattr(loop.RunFolder, "finish", lambda *_: None)
+        patch.setattr(runs.RunFolder, "finish", lambda *_: None)
         daerm(*command, "--overwrite")
     assert "differs in seed" in daerm(*command, "--seed", 1, code=2)
     save_npz(data, flipping_domains([0, 1, 0, 1, 0], seed=1))
@@ -162,10 +163,12 @@ def test_validation_domains_epochs_and_a_config_file(daerm, data, tmp_path):
     assert daerm("report", tmp_path / "run").split()[-2] == f"{100 * best['test_acc']:.1f}"
 
 
-def test_top_k_counts_any_true_label():
-    logits = torch.arange(7.0).repeat(4, 1)
-    assert hits(logits, torch.tensor([6, 2, 1, 0])).tolist() == [1, 2]
-    assert hits(logits, torch.tensor([[0, 6], [0, 3], [1, -1], [5, 6]])).tolist() == [2, 3]
+def test_training_in_memory_gives_the_model_of_a_run_folder_and_writes_nothing(data, tmp_path):
+    job = Job(str(data), str(tmp_path / "run"), "DAMatch", test_envs=[1], steps=40, checkpoint_freq=4, hparams=TINY)
+    model, log = loop.train_in_memory(open_dataset(job.data, Settings()), job)
+    assert list(tmp_path.iterdir()) == [data]
+    assert log.best["step"] == runs.train(job)["step"] < 39
+    assert_same_tensors(model.state_dict(), load(tmp_path / "run").state_dict())
 
 
 @pytest.mark.parametrize(
@@ -210,11 +213,29 @@ def test_any_config_gives_a_job_or_a_clear_error(tmp_path, content):
         assert np.isfinite(job.holdout_fraction)
 
 
+VALID_OPTIONS = st.fixed_dictionaries(
+    {},
+    optional={
+        "steps": st.integers(1, 10**6),
+        "holdout_fraction": st.floats(0.01, 0.99),
+        "algorithm": st.sampled_from(sorted(ALGORITHMS)),
+        "test_envs": st.lists(st.integers(0, 9) | st.text("abc", min_size=1)),
+        "overwrite": st.booleans(),
+    },
+)
+
+
+@given(VALID_OPTIONS)
+def test_every_valid_config_gives_its_job(tmp_path, options):
+    (tmp_path / "config").write_text(json.dumps(options))
+    assert Job.read({"data": "d", "output_dir": "o", **read_config(tmp_path / "config")}) == Job("d", "o", **options)
+
+
 def test_a_resume_takes_another_spelling_of_its_data_but_not_other_images(daerm, tmp_path, monkeypatch):
     rows = image_tree(tmp_path / "data")
     options = ["--algorithm", "ERM", "--steps", 1, "--hparams", {"batch_size": 2}, "--output_dir", tmp_path / "run"]
     with monkeypatch.context() as patch:
-        patch.setattr(loop.RunFolder, "finish", lambda *_: None)
+        patch.setattr(runs.RunFolder, "finish", lambda *_: None)
         daerm("train", tmp_path / "data", *options)
     picture = rows[0][0].read_bytes()
     rows[0][0].write_bytes(rows[1][0].read_bytes())

@@ -1,13 +1,15 @@
 """The Feed: the host packs bytes, one upload takes them across, and the device makes them into inputs."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from ...core.devices import upload
 from ...core.errors import DaermError
@@ -18,12 +20,26 @@ from ..inputs import Inputs, in_batches
 from .plans import Batch, Plan
 from .support import Frozen, Support
 
-Part = tuple[int, np.ndarray, np.ndarray | None]  # a source, indices in it, and any seeds of their augmentation
+# The number of a source, indices in it, and the seeds of their augmentation if they are to be augmented.
+Part = tuple[int, np.ndarray, np.ndarray | None]
 
 
 @dataclass(frozen=True)
 class Feed:
-    """Batches on `device` from `sources`, which share one preprocessing. `labels` go by source, if there are any."""
+    """Gives batches on a device.
+
+    Attributes
+    ----------
+    sources : sequence of Inputs
+        Usually one for each training domain. They share one preprocessing.
+    device : torch.device
+    workers : int
+        How many processes may read ahead.
+    ranks : Ranks
+        The processes that share each step.
+    labels : sequence of arrays
+        The labels of each source. Without them, nothing that the feed gives holds a label.
+    """
 
     sources: Sequence[Inputs]
     device: torch.device
@@ -32,34 +48,42 @@ class Feed:
     labels: Sequence[np.ndarray] = ()
 
     def steps(self, draw: Callable[[int], Plan], numbers: Sequence[int]) -> Iterator[Batch]:
-        for plan, arrays in prefetch(functools.partial(self._load_step, draw), numbers, self._workers):
+        """The batch of `draw(number)` for each of these steps."""
+        load = functools.partial(self._load_step, draw)
+        for plan, arrays in prefetch(load, numbers, self._workers):
             yield Batch.of(plan, self.ranks, self._uploaded(arrays))
 
-    def scan(self, parts: Sequence[tuple[int, np.ndarray]]) -> Iterator[dict[str, Tensor]]:
-        """`x`, not augmented, and any `labels`, for each (source, indices)."""
-        return self.stream(functools.partial(_plain_part, parts), range(len(parts)))
-
     def stream(self, draw: Callable[[int], Part], numbers: Sequence[int]) -> Iterator[dict[str, Tensor]]:
-        return map(self._uploaded, prefetch(functools.partial(self._load_part, draw), numbers, self._workers))
+        """The inputs `x` and any `labels` of `draw(number)`, for each number."""
+        load = functools.partial(self._load_part, draw)
+        return map(self._uploaded, prefetch(load, numbers, self._workers))
+
+    def scan(self, parts: Sequence[tuple[int, np.ndarray]]) -> Iterator[dict[str, Tensor]]:
+        """The inputs `x`, not augmented, and any `labels`, for each (source, indices)."""
+        return self.stream(functools.partial(_plain_part, parts), range(len(parts)))
 
     def support(self, source: int, limit: int, position: int | None = None) -> Support:
         """The first `limit` inputs of a source. Splits are shuffled, so these are a random sample."""
-        if len(self.sources[source]) == 0:
+        size = len(self.sources[source])
+        if size == 0:
             raise DaermError("A domain has no inputs to build its prototype from. Raise --holdout_fraction.")
-        return _FedSupport(self, source, np.arange(len(self.sources[source]))[:limit], position)
+        return _FedSupport(self, source, np.arange(min(size, limit)), position)
 
     def some(self, total: int) -> Iterator[Tensor]:
         """About `total` inputs, evenly from all sources, and not augmented."""
-        each = -(-total // len(self.sources))
-        firsts = [np.arange(len(source))[:each] for source in self.sources]
-        return (
-            batch["x"] for batch in self.scan([(s, part) for s, own in enumerate(firsts) for part in in_batches(own)])
-        )
+        from_each = math.ceil(total / len(self.sources))
+        parts = []
+        for number, source in enumerate(self.sources):
+            first_rows = np.arange(min(len(source), from_each))
+            parts += [(number, indices) for indices in in_batches(first_rows)]
+        return (batch["x"] for batch in self.scan(parts))
 
     def digests(self) -> list[str]:
+        """A hash of each source's content."""
         return self.ranks.on_first(lambda: [source.digest() for source in self.sources])
 
-    def progress(self, items: Iterable[Any], label: str, **options: Any) -> Any:
+    def progress(self, items: Iterable[Any], label: str, **options: Any) -> tqdm:
+        """A progress bar that only the first process shows."""
         return progress(items, label, show=self.ranks.rank == 0, **options)
 
     @property
@@ -68,56 +92,73 @@ class Feed:
 
     def _load_step(self, draw: Callable[[int], Plan], number: int) -> tuple[Plan, dict[str, Any]]:
         plan = draw(number)
-        needed, arrays = plan.lay_out(self.ranks)
+        needed_inputs, arrays = plan.lay_out(self.ranks)
         if len(arrays["row_weights"]) < self.ranks.size:
             raise DaermError(
                 f"A step has fewer inputs than the {self.ranks.size} processes. "
                 "Raise batch_size and proto_batch_size, or use fewer processes."
             )
-        domains = np.repeat(plan.domains, plan.sizes)
-        runs = np.split(needed, np.flatnonzero(np.diff(domains[needed])) + 1)
-        packs = [self.sources[domains[run[0]]].pack(plan.indices[run], plan.seeds[run]) for run in runs]
-        arrays |= {name: torch.cat([pack[name] for pack in packs]) for name in packs[0]}
+        arrays.update(self._packed(plan, needed_inputs))
         if self.labels:
-            by_domain = zip(plan.domains, np.split(plan.indices, np.cumsum(plan.sizes)))
-            arrays["labels"] = np.concatenate([self.labels[d][rows] for d, rows in by_domain], dtype=np.int64)
+            indices_by_domain = np.split(plan.indices, np.cumsum(plan.sizes))
+            labels = [self.labels[domain][indices] for domain, indices in zip(plan.domains, indices_by_domain)]
+            arrays["labels"] = np.concatenate(labels, dtype=np.int64)
         return plan, arrays
+
+    def _packed(self, plan: Plan, needed_inputs: np.ndarray) -> dict[str, Tensor]:
+        domain_of_input = np.repeat(plan.domains, plan.sizes)
+        next_domain_starts = np.flatnonzero(np.diff(domain_of_input[needed_inputs])) + 1
+        packs = []
+        for inputs in np.split(needed_inputs, next_domain_starts):
+            source = self.sources[domain_of_input[inputs[0]]]
+            packs.append(source.pack(plan.indices[inputs], plan.seeds[inputs]))
+        return {name: torch.cat([pack[name] for pack in packs]) for name in packs[0]}
 
     def _load_part(self, draw: Callable[[int], Part], number: int) -> dict[str, Any]:
         source, indices, seeds = draw(number)
-        labels = {"labels": self.labels[source][indices]} if self.labels else {}
-        return self.sources[source].pack(indices, seeds) | labels
+        arrays: dict[str, Any] = self.sources[source].pack(indices, seeds)
+        if self.labels:
+            arrays["labels"] = self.labels[source][indices]
+        return arrays
 
     def _uploaded(self, arrays: dict[str, Any]) -> dict[str, Tensor]:
         tensors = upload(arrays, self.device)
-        return {name: t for name, t in tensors.items() if name != "drawn"} | {"x": self.sources[0].unpack(tensors)}
+        tensors["x"] = self.sources[0].unpack(tensors)
+        tensors.pop("drawn", None)  # the parameters of the augmentation, which `unpack` has applied
+        return tensors
 
 
 def _plain_part(parts: Sequence[tuple[int, np.ndarray]], number: int) -> Part:
-    return *parts[number], None
+    source, indices = parts[number]
+    return source, indices, None
 
 
-@dataclass
 class _FedSupport(Support):
-    feed: Feed
-    source: int
-    indices: np.ndarray
-    position: int | None
-    _outputs: dict[Frozen, Tensor] = field(default_factory=dict)
+    """Some inputs of one source, which are read anew each time."""
+
+    def __init__(self, feed: Feed, source: int, indices: np.ndarray, position: int | None) -> None:
+        self.feed = feed
+        self.source = source
+        self.indices = indices
+        self.position = position
+        self._outputs: dict[Frozen, Tensor] = {}
 
     def __iter__(self) -> Iterator[Tensor]:
         return self._read(self.indices)
 
-    def sample(self, limit: int) -> Support:
-        return self  # it is one already
+    def sample(self, limit: int, like: Tensor) -> Support:
+        return self
 
     def through(self, network: Frozen) -> Iterable[Tensor]:
-        if network not in self._outputs:  # every evaluation asks again
+        # Kept, because every evaluation asks again.
+        if network not in self._outputs:
             count = len(self.indices)
             ranks = self.feed.ranks if count >= self.feed.ranks.size else ALONE
-            mine = torch.cat(list(network(self._read(self.indices[ranks.share(count)]))))
-            self._outputs[network] = ranks.gather(mine, count).cpu()
+            own_batches = self._read(self.indices[ranks.share(count)])
+            own_outputs = torch.cat(list(network(own_batches)))
+            self._outputs[network] = ranks.gather(own_outputs, count).cpu()
         return [self._outputs[network]]
 
     def _read(self, indices: np.ndarray) -> Iterator[Tensor]:
-        return (batch["x"] for batch in self.feed.scan([(self.source, part) for part in in_batches(indices)]))
+        parts = [(self.source, batch) for batch in in_batches(indices)]
+        return (batch["x"] for batch in self.feed.scan(parts))

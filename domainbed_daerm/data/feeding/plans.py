@@ -1,7 +1,12 @@
-"""A step's plan, drawn on the host, and the batch that it becomes on the device."""
+"""A step's plan, which is drawn on the host, and the batch that it becomes on the device.
+
+A step reads some inputs from each of some domains. The network is then given *groups* of rows. A group is either the
+inputs of one domain, or a row-by-row blend of the inputs of two.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,12 +18,27 @@ from ...core.ranks import Ranks
 from ...core.seeding import seeded
 
 
+def _empty() -> np.ndarray:
+    return np.empty(0)
+
+
 @dataclass(frozen=True)
 class Plan:
-    """The step reads `sizes[i]` inputs from the training domain at position `domains[i]`.
+    """All random choices of one step.
 
-    Its group g is `weights[g]` of the inputs `left[g]`, and the rest of `right[g]`; it is as long as the former.
-    `redraw[g]` picks, as fractions of a domain's stored points, those that stand in for its prototype.
+    Attributes
+    ----------
+    domains : array of shape (domains,)
+        The positions of the training domains that the step reads.
+    sizes : array of shape (domains,)
+        How many inputs it reads from each.
+    left, right, weights : arrays of shape (groups,)
+        Group g is `weights[g]` times the inputs of `domains[left[g]]`, plus the rest times those of
+        `domains[right[g]]`. A weight of 1 means no blending. The group is as long as its left part.
+    redraw : array of shape (domains, points)
+        Numbers from 0 to 1, which pick the embedded inputs whose mean stands in for each domain's prototype.
+    indices, seeds : arrays of shape (inputs,)
+        Each input's index within its domain, and the seed of its augmentation.
     """
 
     domains: np.ndarray
@@ -26,58 +46,86 @@ class Plan:
     left: np.ndarray
     right: np.ndarray
     weights: np.ndarray
-    redraw: np.ndarray = field(default_factory=lambda: np.empty(0))
-    indices: np.ndarray = field(default_factory=lambda: np.empty(0))  # of each input, within its domain
-    seeds: np.ndarray = field(default_factory=lambda: np.empty(0))  # of each input's augmentation
+    redraw: np.ndarray = field(default_factory=_empty)
+    indices: np.ndarray = field(default_factory=_empty)
+    seeds: np.ndarray = field(default_factory=_empty)
 
     def reading(self, indices: Sequence[np.ndarray], rng: np.random.Generator) -> "Plan":
-        flat = np.concatenate(indices)
-        return dataclasses.replace(self, indices=flat, seeds=rng.integers(2**31, size=len(flat)))
+        """This plan with the inputs to read from each domain, and a seed from `rng` for each input."""
+        all_indices = np.concatenate(indices)
+        seeds = rng.integers(2**31, size=len(all_indices))
+        return dataclasses.replace(self, indices=all_indices, seeds=seeds)
 
     def lay_out(self, ranks: Ranks) -> tuple[np.ndarray, dict[str, Any]]:
-        """The inputs that this process needs, and the arrays with which `Batch.of` makes its rows from them."""
-        starts, lengths = np.cumsum(self.sizes) - self.sizes, self.sizes[self.left]
-        groups = np.repeat(np.arange(len(lengths)), lengths)
-        within = np.arange(len(groups)) - (np.cumsum(lengths) - lengths)[groups]
-        left = starts[self.left[groups]] + within
-        right = starts[self.right[groups]] + within % self.sizes[self.right[groups]]
-        mine = ranks.share(len(groups))
-        needed, pairs = np.unique(np.concatenate([left[mine], right[mine]]), return_inverse=True)
-        by_group = {"domains": self.domains, "partners": self.right, "weights": self.weights, "redraw": self.redraw}
-        by_row = {"groups": groups[mine], "partner_rows": right, "row_weights": self.weights[groups]}
-        return needed, {**by_group, **by_row, "pairs": pairs.reshape(2, -1)}
+        """The inputs that this process must read, and the arrays with which `Batch.of` makes its rows from them."""
+        first_input_of_domain = np.cumsum(self.sizes) - self.sizes
+        group_sizes = self.sizes[self.left]
+        first_row_of_group = np.cumsum(group_sizes) - group_sizes
+
+        group_of_row = np.repeat(np.arange(len(group_sizes)), group_sizes)
+        place_in_group = np.arange(len(group_of_row)) - first_row_of_group[group_of_row]
+        left_domain = self.left[group_of_row]
+        right_domain = self.right[group_of_row]
+        left_input = first_input_of_domain[left_domain] + place_in_group
+        right_input = first_input_of_domain[right_domain] + place_in_group % self.sizes[right_domain]
+
+        own_rows = ranks.share(len(group_of_row))
+        used_inputs = np.concatenate([left_input[own_rows], right_input[own_rows]])
+        needed_inputs, pairs = np.unique(used_inputs, return_inverse=True)
+        return needed_inputs, {
+            "domains": self.domains,
+            "partners": self.right,
+            "weights": self.weights,
+            "redraw": self.redraw,
+            "groups": group_of_row[own_rows],
+            "partner_rows": right_input,
+            "row_weights": self.weights[group_of_row],
+            "pairs": pairs.reshape(2, -1),
+        }
 
 
 @dataclass(frozen=True)
 class Batch:
-    """`x` and `groups` cover this process's share of the rows. The other tensors cover all rows, or all groups."""
+    """One step's tensors. Under torchrun, `x` and `groups` hold only this process's share of the rows."""
 
-    x: Tensor
-    sizes: list[int]  # of the groups
+    x: Tensor  # the inputs, already blended
+    sizes: list[int]  # the number of rows in each group
     is_blended: bool
     ranks: Ranks
-    groups: Tensor
-    domains: Tensor
-    partners: Tensor
-    weights: Tensor
-    redraw: Tensor
-    partner_rows: Tensor
-    row_weights: Tensor
-    labels: Any = None  # pretraining has none
+    groups: Tensor  # for each row of `x`, its group
+    domains: Tensor  # the positions of the step's training domains
+    partners: Tensor  # for each group, the one that it is blended with
+    weights: Tensor  # for each group, its own share of the blend
+    redraw: Tensor  # as in the plan
+    partner_rows: Tensor  # for each row, the one that it is blended with
+    row_weights: Tensor  # for each row, its own share of the blend
+    labels: Any = None  # for each row, its own label; pretraining has none
 
     @classmethod
     def of(cls, plan: Plan, ranks: Ranks, uploaded: Mapping[str, Tensor]) -> "Batch":
-        tensors, is_blended = dict(uploaded), bool((plan.weights < 1).any())
-        x, pairs = tensors.pop("x"), tensors.pop("pairs")
+        """`uploaded` holds the arrays of `plan.lay_out`, the inputs `x` that it asked for, and any `labels`."""
+        tensors = dict(uploaded)
+        x = tensors.pop("x")
+        pairs = tensors.pop("pairs")
+        is_blended = bool((plan.weights < 1).any())
         if is_blended:
-            weights = tensors["row_weights"][ranks.share(len(tensors["row_weights"]))].to(x.dtype)
-            x = x.index_select(0, pairs[1]).lerp_(x.index_select(0, pairs[0]), weights.view(-1, *[1] * (x.dim() - 1)))
-        return cls(x, plan.sizes[plan.left].tolist(), is_blended, ranks, **tensors)
+            row_weights = tensors["row_weights"]
+            x = _blend(x, pairs, row_weights[ranks.share(len(row_weights))])
+        group_sizes = plan.sizes[plan.left].tolist()
+        return cls(x, group_sizes, is_blended, ranks, **tensors)
 
     def whole(self, outputs: Tensor) -> Tensor:
-        """A network's outputs for all rows, from those for `x`."""
+        """A network's outputs for the rows of all processes, from its outputs for `x`."""
         return self.ranks.gather(at_least_float32(outputs), sum(self.sizes))
 
-    def seeded(self, seed: int, step: int) -> Any:
+    def seeded(self, seed: int, step: int) -> AbstractContextManager[None]:
         """The context for a step's dropout, which differs between processes and is the same after a resume."""
         return seeded(seed + step * self.ranks.size + self.ranks.rank, self.x.device)
+
+
+def _blend(inputs: Tensor, pairs: Tensor, weights: Tensor) -> Tensor:
+    """w · left + (1 - w) · right for each pair of inputs."""
+    left = inputs.index_select(0, pairs[0])
+    right = inputs.index_select(0, pairs[1])
+    weights = weights.to(inputs.dtype).view(-1, *[1] * (inputs.dim() - 1))
+    return right.lerp_(left, weights)

@@ -1,5 +1,6 @@
 """What an algorithm adapts to."""
 
+import functools
 import heapq
 import random
 from collections.abc import Callable, Iterable, Iterator
@@ -15,28 +16,56 @@ Frozen = Callable[[Iterable[Tensor]], Iterable[Tensor]]
 
 
 class Support:
-    """Unlabelled inputs of one domain, a batch at a time. `position` is set if they are a training domain's."""
+    """Unlabelled inputs of one domain. Iterating gives them a batch at a time.
 
-    position: int | None = None
+    Parameters
+    ----------
+    batches : iterable of Tensor
+    position : int, optional
+        The domain's place among the training domains, if it is one of them.
+    """
 
-    def __init__(self, batches: Iterable[Tensor]) -> None:
+    def __init__(self, batches: Iterable[Tensor], position: int | None = None) -> None:
         self.batches = batches
+        self.position = position
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self.batches)
 
-    def sample(self, limit: int) -> "Support":
-        """At most `limit` of them, in random order, to be read again and again. It never holds more than that."""
-        rng = random.Random(0)
-        rows = heapq.nlargest(limit, (row.clone() for batch in self for row in batch), lambda _: rng.random())
-        if not rows:
-            raise DaermError("Calibration needs at least one input, and there are none. Give some of the domain's.")
-        some = Support([torch.stack(rows[start : start + BATCH]) for start in range(0, len(rows), BATCH)])
-        if not all(batch.isfinite().all() for batch in some):
-            raise DaermError("The inputs to adapt to are not finite. Check them for NaN or infinity.")
-        some.position = self.position
-        return some
+    def sample(self, limit: int, like: Tensor) -> "Support":
+        """At most `limit` of the inputs in random order, on the device and in the type of `like`.
+
+        The sample can be read again and again, though these inputs are read only once, and only when they are needed.
+        """
+        return _Sample(self, limit, like)
 
     def through(self, network: Frozen) -> Iterable[Tensor]:
-        """The network's outputs. A subclass may share the work between processes, or keep its result."""
+        """The network's outputs. A subclass may share the work between processes, or keep the result."""
         return network(self)
+
+
+class _Sample(Support):
+    def __init__(self, source: Support, limit: int, like: Tensor) -> None:
+        self.source = source
+        self.limit = limit
+        self.like = like
+        self.position = source.position
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (batch.to(self.like) for batch in self._batches)
+
+    def sample(self, limit: int, like: Tensor) -> Support:
+        return self
+
+    @functools.cached_property
+    def _batches(self) -> list[Tensor]:
+        # The rows with the largest random keys are an even sample, and the heap never holds more than the limit.
+        rng = random.Random(0)
+        all_rows = (row.clone() for batch in self.source for row in batch)
+        rows = heapq.nlargest(self.limit, all_rows, key=lambda row: rng.random())
+        if not rows:
+            raise DaermError("Adapting needs at least one input, and there are none. Give some of the domain's.")
+        batches = [torch.stack(rows[start : start + BATCH]) for start in range(0, len(rows), BATCH)]
+        if not all(batch.isfinite().all() for batch in batches):
+            raise DaermError("The inputs to adapt to are not finite. Check them for NaN or infinity.")
+        return batches

@@ -4,7 +4,8 @@ from .coral import DACORAL
 from .daerm import DAERM
 from .daerm_plus import DAERMPlus
 from .damatch import DAMatch
+from .erm import ERM
 from .mmd import DAMMD
 from .registry import register_algorithm
 
-__all__ = ["DACORAL", "DAERM", "DAMMD", "DAERMPlus", "DAMatch", "register_algorithm"]
+__all__ = ["DACORAL", "DAERM", "DAMMD", "ERM", "DAERMPlus", "DAMatch", "register_algorithm"]

@@ -1,122 +1,105 @@
-"""What every algorithm has that is in no paper: its declarations, its state, and its place in a driver."""
+"""The interface between an algorithm and the code that trains, scores and stores it."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from abc import ABCMeta, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
 from ...core.errors import DaermError
-from ...core.ranks import ALONE
-from ...core.seeding import seed_of
+from ...data.feeding.plans import Batch
+from ...data.feeding.support import Support
 from ...networks.backbones import with_backbone_config
-from ...networks.choice import is_pretrained, make_backbone
+from ...networks.classifiers import Classifier
+from ...networks.stepper import Stepper
 from ...settings.declared import DECLARED, Settings
-from ...settings.earlier import completed
-from ...settings.validation import Setting
 from ...storage.status import Status
-from .registry import reject_typos
+from ...storage.upgrades.settings import upgraded_hparams
+from ...storage.upgrades.states import upgrade_state
+from ..driver import Driver
+from ..losses import Losses
+from ..predictor import Predictor
+from .declarations import Declarations
 
-Minibatches = Sequence[tuple[Tensor, Tensor]]
+
+class _FinishedAfterInit(ABCMeta):
+    """Calls `finish_building` after the constructors of all subclasses, any of which may have changed the network."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        algorithm = super().__call__(*args, **kwargs)
+        algorithm.finish_building()
+        return algorithm
 
 
-class Algorithm(nn.Module):
-    """Has the constructor of DomainBed's algorithms. A subclass's three tables add to its parents'."""
+class Algorithm(Declarations, nn.Module, metaclass=_FinishedAfterInit):
+    """A driver builds an algorithm, moves it to its device and calls `start`. Then it calls `step` and `adapt`."""
 
-    name: ClassVar[str]
-    baseline: ClassVar[str]  # DomainBed's algorithm whose draws it shares, and with which the report compares it
-    defaults: ClassVar[Mapping[str, Any]] = {}
-    small_defaults: ClassVar[Mapping[str, Any]] = {}  # on top of those, for a network trained from scratch
-    own_settings: ClassVar[Mapping[str, Setting]] = {}  # their values are in `self.hparams`
-    status: Status
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        cls.name = vars(cls).get("name", cls.__name__)
+    network: Classifier
+    status: Status  # it travels in the state dict
 
     def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]):
-        nn.Module.__init__(self)  # not super(), which may be DomainBed's Algorithm
+        nn.Module.__init__(self)  # not through super(), since the next class may be DomainBed's Algorithm
         if num_domains < 1:
             raise DaermError("There is no training domain. Hold out fewer domains.")
-        self.input_shape, self.num_classes, self.num_domains = tuple(input_shape), num_classes, num_domains
-        reject_typos(hparams := completed(hparams), self.declared())
-        values = self.default_hparams(self.is_pretrained_on(input_shape, hparams)) | dict(hparams)
-        own = {k: setting.checked(k, values[k]) for k, setting in self.declared().items() if setting != DECLARED.get(k)}
-        self.settings, self.hparams = Settings.read(values), {**hparams, **own} if own else hparams
-        self.settings = with_backbone_config(self.settings)
-        self.ranks = ALONE
-        self.total_steps: int | None = None  # a driver that knows it enables the learning-rate schedule
+        self.input_shape = tuple(input_shape)
+        self.num_classes = num_classes
+        self.num_domains = num_domains
 
-    @classmethod
-    def declared(cls) -> dict[str, Setting]:
-        tables = [DECLARED, *(vars(kind).get("own_settings", {}) for kind in reversed(cls.__mro__))]
-        return {name: setting for table in tables for name, setting in table.items()}
-
-    @classmethod
-    def stated_defaults(cls, pretrained: bool) -> dict[str, Any]:
-        """The defaults that this class and its parents state themselves."""
-        stated: dict[str, Any] = {}
-        for members in map(vars, reversed(cls.__mro__)):
-            stated |= {name: s.default_for(pretrained) for name, s in members.get("own_settings", {}).items()}
-            stated |= {**members.get("defaults", {}), **({} if pretrained else members.get("small_defaults", {}))}
-        return stated
-
-    @classmethod
-    def default_hparams(cls, pretrained: bool) -> dict[str, Any]:
-        general = {name: setting.default_for(pretrained) for name, setting in DECLARED.items()}
-        return general | cls.stated_defaults(pretrained)
-
-    @classmethod
-    def drawn_hparams(cls, pretrained: bool, seed: int) -> dict[str, Any]:
-        """One draw of the searched settings, seeded as DomainBed seeds its own."""
-        return {
-            name: setting.checked(name, draw(np.random.RandomState(seed_of(seed, name))))
-            for name, setting in cls.declared().items()
-            if (draw := setting.draw if pretrained else setting.small_draw or setting.draw)
+        hparams = upgraded_hparams(hparams)  # they may come from a model.pkl
+        pretrained = self.is_pretrained_on(input_shape, hparams)
+        values = self.default_hparams(pretrained) | dict(hparams)
+        own_values = {
+            name: setting.checked(name, values[name])
+            for name, setting in self.declared().items()
+            if setting != DECLARED.get(name)
         }
+        self.settings = with_backbone_config(Settings.read(values))
+        self.hparams = {**hparams, **own_values} if own_values else hparams
 
-    @classmethod
-    def is_pretrained_on(cls, input_shape: Sequence[int], hparams: Mapping[str, Any]) -> bool:
-        return is_pretrained(input_shape, {**cls.stated_defaults(True), **hparams}.get("backbone"))
+    @abstractmethod
+    def finish_building(self) -> None:
+        """Make whatever mirrors the network, which is final by now."""
 
-    @classmethod
-    def overrides(cls, *methods: str) -> bool:
-        """Whether a user's class has its own version of any of these."""
-        ours = cls.__mro__[: cls.__mro__.index(Algorithm)]
-        modules = (vars(kind)[name].__module__ for kind in ours for name in methods if name in vars(kind))
-        return any(not module.startswith("domainbed_daerm.") for module in modules)
+    @abstractmethod
+    def start(self, driver: Driver) -> None:
+        """Meet the training domains. Unless a loaded state says that it is done, this runs the first phase."""
 
-    @classmethod
-    def refuse_own(cls, *methods: str) -> None:
-        """Where DomainBed's methods are not called, a user's own version of one would be ignored in silence."""
-        for method in methods:
-            if cls.overrides(method):
-                raise DaermError(
-                    f"{cls.name} overrides {method}(), which only DomainBed calls. Use it there, or change the "
-                    "algorithm through its settings and extra_losses()."
-                )
+    @abstractmethod
+    def step(self, batch: Batch) -> Losses:
+        """Take one step of the main phase."""
+
+    @abstractmethod
+    def adapt(self, unlabelled: Support) -> Callable[[Tensor], Tensor]:
+        """The function from inputs to logits for the domain of `unlabelled`. This is the only way to predictions."""
+
+    @abstractmethod
+    def condition(self, unlabelled: Support) -> Predictor:
+        """The first part of adapting: the network with this domain's prototype, before any calibration."""
+
+    @abstractmethod
+    def unadapted(self) -> Predictor:
+        """The control: what the same weights predict for a domain that they have seen nothing of."""
+
+    @property
+    @abstractmethod
+    def stepper(self) -> Stepper:
+        """The optimisers of the main phase, whose state a checkpoint holds."""
 
     def all_hparams(self) -> dict[str, Any]:
-        own = {name: self.hparams[name] for name in self.declared() if name not in DECLARED}
-        return dataclasses.asdict(self.settings) | own
-
-    def make_backbone(self, settings: Settings) -> nn.Module:
-        return self.usual_backbone(settings)
-
-    def usual_backbone(self, settings: Settings) -> nn.Module:
-        """The one that the driver gives its baselines."""
-        return make_backbone(self.input_shape, settings)
-
-    def check_count(self, minibatches: Minibatches) -> None:
-        if len(minibatches) != self.num_domains:
-            raise DaermError(
-                f"{self.name} was built for {self.num_domains} training domains, but update() got {len(minibatches)} "
-                "minibatches. Pass one per training domain, always in the same order."
-            )
+        """The value of every setting, for the records."""
+        own_values = {name: self.hparams[name] for name in self.declared() if name not in DECLARED}
+        return dataclasses.asdict(self.settings) | own_values
 
     def get_extra_state(self) -> Tensor:
+        """torch puts this into the state dict."""
         return self.status.as_tensor()
 
     def set_extra_state(self, state: Tensor) -> None:
+        """torch calls this when it loads a state dict."""
         self.status = Status.from_tensor(state)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # DomainBed's users load a model.pkl by themselves, so this is where its state is opened.
+        upgrade_state(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

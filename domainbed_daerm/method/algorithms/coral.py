@@ -1,9 +1,7 @@
 """The CORAL penalty (Sun and Saenko, 2016), without and with adaptation."""
 
-from torch import Tensor
-
-from ..penalties import coral
-from ..steps import Outputs
+from ..losses import ExtraLosses, Outputs
+from ..penalties.coral import coral
 from .daerm import DAERM
 from .erm import ERM
 from .registry import register_algorithm
@@ -15,10 +13,26 @@ class CORAL(ERM):
 
     baseline = "CORAL"
 
-    def extra_losses(self, outputs: Outputs) -> dict[str, tuple[float, Tensor]]:
-        return super().extra_losses(outputs) | {"penalty": (self.settings.mmd_gamma, coral(outputs.features))}
+    def extra_losses(self, outputs: Outputs) -> ExtraLosses:
+        """See `ERM.extra_losses`."""
+        losses = super().extra_losses(outputs)
+        return losses | {"penalty": (self.settings.mmd_gamma, coral(outputs.features))}
 
 
 @register_algorithm
 class DACORAL(CORAL, DAERM):
-    """DA-ERM plus that penalty, on the layer that joins features and prototype."""
+    """DA-CORAL: DA-ERM plus `mmd_gamma` times the CORAL penalty, on the hidden layer after the concatenation.
+
+    Parameters
+    ----------
+    input_shape, num_classes, num_domains, hparams
+        As for `ERM`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from domainbed_daerm import DACORAL
+    >>> minibatches = [(torch.randn(16, 4) + shift, torch.arange(16) % 2) for shift in (0, 3)]
+    >>> sorted(DACORAL((4,), num_classes=2, num_domains=2, hparams={"proto_steps": 0}).update(minibatches))
+    ['loss', 'penalty']
+    """

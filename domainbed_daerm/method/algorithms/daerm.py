@@ -1,118 +1,212 @@
-"""Algorithm 2 of Dubey et al., "Adaptive Methods for Real-World Domain Generalization" (CVPR 2021)."""
+"""Algorithm 2 of Dubey et al., "Adaptive Methods for Real-World Domain Generalization" (CVPR 2021).
 
+1. Learn the embedding Φ by Algorithm 1, and freeze it.                                     `DAERM.prepare`
+2. Give each training domain D its prototype μ(D), the mean of Φ over its inputs (eq. 4).   `DAERM.prepare`
+3. Train a network on pairs of an input x and its domain's prototype (eq. 5):               `DAERM.step`
+       logits = head(relu(bottleneck(concat(features(x), μ(D)))))                           `AdaptiveNetwork`
+4. For a new domain, compute μ from some unlabelled inputs, and predict with it.            `DAERM.condition`
+
+The prototype comes from at most `proto_points` inputs, 200 in the paper. For a test domain the drivers take them from
+its `out` split and score its `in` split, where the paper uses the scored inputs themselves.
+"""
+
+import copy
 import dataclasses
-import functools
+from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...core.errors import DaermError
-from ...core.seeding import seeded
-from ...data.feeding.feed import Feed
+from ...core.ranks import Ranks
 from ...data.feeding.plans import Batch
 from ...data.feeding.support import Support
-from ...networks.classifiers import Classifier, ConditionedClassifier
-from ...storage.keeper import Keeper, Result
-from ..ablations import BaselinePretraining, SoftmaxPretraining
-from ..encoder import DomainEncoder
+from ...networks.choice import width_of
+from ...networks.classifiers import Classifier, NetworkParts
+from ..ablations import VARIANTS
+from ..additions.centring import make_centring
+from ..additions.gain import make_gain
+from ..by_hand import ByHand
+from ..driver import Driver
+from ..encoder import Task
+from ..losses import Losses, Outputs, cross_entropy
 from ..predictor import Predictor
-from ..pretraining import Pretraining
-from ..prototypes import Prototype
-from .base import Minibatches
-from .by_hand import ByHand
+from ..steps import Minibatches
 from .erm import ERM
 from .registry import register_algorithm
 
 
 @register_algorithm
 class DAERM(ERM):
-    """DA-ERM: ERM on (x, μ), where the prototype μ is the mean of a frozen embedding Φ over x's domain."""
+    """DA-ERM: empirical risk minimisation on inputs that are joined with their domain's prototype.
 
-    # The paper does not cover networks trained from scratch. docs/method.md has the failure that each of these mends.
-    small_defaults = {"centred_scale": 3.0, "proto_sketch": 0.6, "virtual_domains": 0.75, "proto_redraw": 8}
-    small_defaults |= {"weight_average": True}
+    Parameters
+    ----------
+    input_shape, num_classes, num_domains, hparams
+        As for `ERM`.
 
-    @property
-    def is_plain(self) -> bool:
-        return self.settings.proto_source == "none"
+    References
+    ----------
+    Dubey, Ramanathan, Pentland and Mahajan. Adaptive Methods for Real-World Domain Generalization. CVPR 2021.
+
+    Examples
+    --------
+    Called by hand, the first `proto_steps` updates are those of Algorithm 1.
+
+    >>> import torch
+    >>> from domainbed_daerm import DAERM
+    >>> minibatches = [(torch.randn(16, 4) + shift, torch.arange(16) % 2) for shift in (0, 3)]
+    >>> algorithm = DAERM((4,), num_classes=2, num_domains=2, hparams={"proto_steps": 1})
+    >>> sorted(algorithm.update(minibatches))
+    ['loss', 'proto_acc', 'proto_loss']
+    >>> sorted(algorithm.update(minibatches))
+    ['loss']
+    >>> algorithm.predict(torch.randn(50, 4) + 1).shape
+    torch.Size([50, 2])
+    """
+
+    # The paper does not cover networks that are trained from scratch. These turn on our additions for them.
+    small_defaults = {
+        "centred_scale": 3.0,
+        "proto_sketch": 0.6,
+        "virtual_domains": 0.75,
+        "proto_redraw": 8,
+        "weight_average": True,
+    }
 
     def make_network(self) -> Classifier:
-        self.by_hand, self.prepares_on_labels = ByHand(), self.settings.proto_source == "mean"
-        if self.is_plain:
-            self.settings = dataclasses.replace(self.settings, weight_average=False, virtual_domains=0.0)
-            return super().make_network()
-        if self.settings.proto_source == "softmax" and self.settings.proto_steps == 0:
-            raise DaermError("proto_source softmax is a way to train Φ, and proto_steps is 0. Raise that.")
-        self.encoder = DomainEncoder(self.make_backbone, self.input_shape, self.num_domains, self.settings)
+        """Build Φ and the classifier, each on a backbone of its own."""
+        variant = VARIANTS[self.settings.proto_source]  # by default, it replaces nothing
+        self.settings = dataclasses.replace(self.settings, **variant.settings)
+        task = Task(self.input_shape, self.num_classes, self.num_domains)
+        self.encoder = variant.encoder(self.make_backbone, task, self.settings)
+        self.by_hand = ByHand(self.name, self.settings)
+
         backbone = self.make_backbone(self.settings)
-        return ConditionedClassifier(backbone, self.num_classes, self.settings, self.encoder.width, self.num_domains)
+        parts = NetworkParts(backbone, self.make_head, self.settings, self.num_domains, self.encoder.width)
+        network_class = variant.network or AdaptiveNetwork
+        return network_class(parts)
 
-    def prepare(self, feed: Feed, keeper: Keeper) -> None:
-        """Learn Φ, and fix the training domains' prototypes. It neither reads nor moves the job's random state."""
-        if not self.is_plain:
-            self.status.digests = feed.digests()
-            if self.overrides("prepare", "start_pretraining", "_phase_one", "make_network", "make_backbone"):
-                keeper.label = None  # its Φ may be another than the one that DAERM caches under the same key
-            run = functools.partial(self._phase_one, feed, keeper)
-            points, self.status.pretraining = keeper.phase_one(self.encoder, self.status.digests, run)
-            self.encoder.set_prototypes(points)
-        if self.settings.proto_source == "random":
-            self.encoder.stand_in.fill_(self.status.seed % self.num_domains)
-        super().prepare(feed, keeper)
+    def prepare(self, driver: Driver) -> None:
+        """Steps 1 and 2: learn Φ, and fix the training domains' prototypes."""
+        if self.overrides("make_network", "make_backbone"):
+            # A subclass's Φ may differ from the one that DAERM caches under the same key.
+            driver = dataclasses.replace(driver, cache_label=None)
+        phase_one = self.encoder.learn(driver, self.status.seed)
+        self.status.digests = phase_one.digests
+        self.status.pretraining = phase_one.logged
 
-    def prototypes_for(self, batch: Batch) -> Tensor | None:
-        """Each group's prototype, blended as its inputs are."""
-        if self.is_plain:
-            return None
-        own = self.encoder.for_step(batch.domains, batch.redraw)
-        return torch.lerp(own[batch.partners], own, batch.weights.to(own.dtype)[:, None]) if batch.is_blended else own
-
-    def unadapted(self) -> Predictor:
-        usual = None if self.is_plain else self.encoder.standardise(self.encoder.prototypes.mean(0))
-        return dataclasses.replace(super().unadapted(), standardised=usual)
+    def step(self, batch: Batch) -> Losses:
+        """Step 3: one gradient step on the classifier. The batch has a group of rows from each domain."""
+        prototypes = self.encoder.for_step(batch)  # μ(D) for each group
+        hidden, logits = self.stepper.forward(batch.x, prototypes, batch.groups, batch.ranks)
+        outputs = Outputs(batch, hidden, logits)
+        penalties = self.extra_losses(outputs)  # DA-MMD and DA-CORAL have one, on the hidden layer
+        losses = Losses(self.status.steps, cross_entropy(outputs), penalties)
+        self.stepper.backward(losses.total)
+        self.descend(losses, outputs)
+        return losses
 
     def condition(self, unlabelled: Support) -> Predictor:
-        if self.is_plain:
-            return super().condition(unlabelled)
-        plain, encoder, position = super().unadapted(), self.encoder, unlabelled.position
-        if position is not None or self.settings.proto_source == "random":
-            known = encoder.prototypes[encoder.stand_in if position is None else position]
-            return dataclasses.replace(plain, standardised=encoder.standardise(known))
-        new = Prototype.of(unlabelled.through(encoder.embed))
-        is_far = new.is_far_from(encoder.prototypes)
-        return dataclasses.replace(plain, standardised=encoder.standardise(new.mean), prototype=new, is_far=is_far)
+        """Step 4: the classifier with the prototype of this domain. There is no gradient step."""
+        return self.predictor(self.encoder.for_domain(unlabelled))
+
+    def unadapted(self) -> Predictor:
+        """The classifier with the mean of the training prototypes."""
+        return self.predictor(self.encoder.for_unknown_domain())
+
+    # For a caller who has no driver
 
     def update(self, minibatches: Minibatches, unlabeled: Any = None) -> dict[str, float]:
-        return (not self.status.pretrained and self.by_hand.pretrain(self, minibatches)) or super().update(minibatches)
+        """See `ERM.update`. Without a driver, the first `proto_steps` calls pretrain Φ."""
+        if not self.status.pretrained:
+            self.check_count(minibatches)
+            logged = self.by_hand.pretraining_step(self.encoder, minibatches, self.status)
+            if logged:
+                return logged
+        return super().update(minibatches)
 
-    def predict(self, x: Tensor) -> Tensor:
-        if self.scoring is None:
-            self.by_hand.warn(self)
-        return super().predict(x)
+    def adapted_to_batch(self, x: Tensor) -> Callable[[Tensor], Tensor]:
+        """See `ERM.adapted_to_batch`."""
+        self.by_hand.warn_once()
+        return super().adapted_to_batch(x)
 
-    def start_pretraining(self, seed: int) -> Pretraining | None:
-        """None if there is nothing to learn. One domain has no other to be told from."""
-        settings, encoder, source = self.settings, self.encoder, self.settings.proto_source
-        if source != "mean" and (self.num_domains == 1 or settings.proto_steps == 0):
-            return None
-        kind, network, steps = Pretraining, encoder.embedding, settings.proto_steps
-        if source in ("mean", "softmax"):
-            kind, outputs = (
-                (BaselinePretraining, self.num_classes) if source == "mean" else (SoftmaxPretraining, self.num_domains)
-            )
-            steps = (self.total_steps or steps) if source == "mean" else steps
-            with seeded(seed + 1):
-                network = nn.Sequential(network, nn.Linear(encoder.size, outputs))
-        return kind(network.to(encoder.centre.device), settings, seed, steps, self.ranks)
 
-    def _phase_one(self, feed: Feed, keeper: Keeper, seed: int) -> Result:
-        self.encoder.embedding.load_state_dict(self.encoder.build(seed)[0].state_dict())
-        logged = {}
-        with self.encoder.learning() as embedding:
-            if pretraining := self.start_pretraining(seed):
-                keeper.before_pretraining(pretraining)
-                pretraining.run(feed, keeper.after_pretraining_step)
-                logged, pretraining = pretraining.summary(), None  # frees the optimiser's moments
-                embedding.zero_grad(set_to_none=True)
-        return self.encoder.embed_domains(feed), logged
+class AdaptiveNetwork(Classifier):
+    """The paper's classifier: `head(relu(bottleneck(concat(features(x), μ))))`.
+
+    In the paper, the features are those of ResNet-50 after one linear layer of 1024 (`projection`), and the bottleneck
+    has 1024 units. A linear layer on a concatenation is the sum of a layer on each part:
+
+        W · concat(f, μ) + b  =  (W_f · f + b) + W_μ · μ  =  bottleneck(f) + shift(μ)
+
+    It is computed as that sum, so that μ's part runs once for each domain and not once for each input.
+    `centring` and `gain` are our additions, and do nothing with the paper's settings.
+    """
+
+    def __init__(self, parts: NetworkParts) -> None:
+        settings = parts.settings
+        units = settings.bottleneck_dim
+        super().__init__(parts, head_width=units)
+        backbone_width = width_of(parts.backbone)
+        feature_width = settings.feature_dim or backbone_width
+        self.projection = nn.Linear(backbone_width, feature_width) if settings.feature_dim else nn.Identity()
+        self.centring = make_centring(feature_width, settings, parts.num_domains)
+        self.bottleneck = nn.Linear(feature_width, units)
+        self.shift = nn.Linear(parts.prototype_width, units, bias=False)
+
+        # Start both halves as torch would start one layer on the concatenation.
+        bound = (feature_width + parts.prototype_width) ** -0.5
+        for parameter in (self.bottleneck.weight, self.bottleneck.bias, self.shift.weight):
+            nn.init.uniform_(parameter, -bound, bound)
+        self.gain = make_gain(self.shift, settings)
+
+    def after_backbone(
+        self,
+        features: Tensor,
+        prototypes: Tensor | None,
+        groups: Tensor | None = None,
+        ranks: Ranks | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The hidden layer and the logits. See `Classifier.forward` for the arguments."""
+        assert prototypes is not None
+        for_each_row = _row_picker(prototypes, groups)
+        features = self.centring(self.projection(features), ranks)
+        units = self.gain(self.bottleneck(features), prototypes, for_each_row)
+        units += for_each_row(self.shift(prototypes))  # this completes the layer on concat(features, μ)
+        hidden = units.relu_()
+        return hidden, self.classifier(hidden)
+
+    @torch.no_grad()
+    def folded(self, prototype: Tensor | None) -> nn.Sequential:
+        """An independent copy for one domain. With μ fixed, all layers up to the ReLU are one linear layer."""
+        assert prototype is not None
+        if type(self.bottleneck) is not nn.Linear or type(self.projection) not in (nn.Linear, nn.Identity):
+            raise DaermError("This algorithm has replaced a layer before the head. Override make_backbone() instead.")
+        layer = copy.deepcopy(self.bottleneck)
+        self.centring.fold_into(layer)
+        self.gain.fold_into(layer, prototype)
+        layer.bias.add_(self.shift(prototype))
+        if isinstance(self.projection, nn.Linear):
+            # W · (P · f + p) + b = (WP) · f + (W · p + b)
+            layer.bias.add_(layer.weight @ self.projection.bias)
+            layer.weight = nn.Parameter(layer.weight @ self.projection.weight)
+            layer.in_features = self.projection.in_features
+        layers = OrderedDict(
+            featurizer=copy.deepcopy(self.featurizer),
+            bottleneck=layer,
+            relu=nn.ReLU(),
+            classifier=copy.deepcopy(self.classifier),
+        )
+        return nn.Sequential(layers)
+
+
+def _row_picker(prototypes: Tensor, groups: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """The function that turns a row for each prototype into a row for each input."""
+    if groups is None:
+        return lambda shared_by_all_rows: shared_by_all_rows
+    # A product with a one-hot matrix. Unlike that of indexing, its gradient is deterministic on a GPU.
+    one_hot = torch.eye(len(prototypes), device=groups.device)[groups].to(prototypes)
+    return lambda by_group: one_hot @ by_group

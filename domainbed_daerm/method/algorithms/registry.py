@@ -1,34 +1,50 @@
 """The one registry of algorithms. Both drivers, `load`, the launchers and the report read it."""
 
-import functools
-import importlib
-import os
-import sys
 from collections.abc import Callable, Collection, Iterable
-from importlib.metadata import entry_points
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TypeVar
 
 from ...core.errors import DaermError, choices_hint
+from ...core.extensions import IMPORT_VARIABLE, import_extensions
 from ...settings.validation import Setting, reject_near_misses, validated
+from .base import Algorithm
 
-if TYPE_CHECKING:
-    from .erm import ERM
+AlgorithmClass = TypeVar("AlgorithmClass", bound=type[Algorithm])
 
-Kind = TypeVar("Kind", bound="type[ERM]")
-IMPORT_VARIABLE, ENTRY_POINTS = "DAERM_IMPORT", "domainbed_daerm.algorithms"
-_LOOKALIKES = {"weight_decay_d", "weight_decay_g", "vit_dropout"}  # DomainBed's own keys that look like typos of ours
-_registered: dict[str, "type[ERM]"] = {}
-listeners: list[Callable[["type[ERM]"], None]] = []  # are told of each class that is registered from now on
+# DomainBed's own keys that look like typos of ours.
+_LOOKALIKES = {"weight_decay_d", "weight_decay_g", "vit_dropout"}
+_registered: dict[str, type[Algorithm]] = {}
+# Each of these is told of every class that is registered from now on.
+listeners: list[Callable[[type[Algorithm]], None]] = []
 
 
-def register_algorithm(kind: Kind) -> Kind:
-    """A class decorator. The class becomes known by its name to DomainBed, `daerm train`, `load` and the report."""
-    if not isinstance(kind, type) or not hasattr(kind, "stated_defaults"):
-        raise DaermError(f"{kind!r} cannot be registered. Derive it from DAERM, DAMMD, DACORAL, DAERMPlus or DAMatch.")
-    known = _registered.get(kind.name, kind)
-    if known.__module__ != kind.__module__:  # the same module may be reloaded
-        raise DaermError(f"{known.__module__} already has an algorithm {kind.name}. Give yours another name.")
+def register_algorithm(kind: AlgorithmClass) -> AlgorithmClass:
+    """A class decorator that makes an algorithm known by its name to DomainBed, `daerm train`, `load` and the report.
+
+    Parameters
+    ----------
+    kind : type
+        A subclass of `ERM`, or of one of the adaptive algorithms.
+
+    Returns
+    -------
+    type
+        The same class.
+
+    Examples
+    --------
+    >>> from domainbed_daerm import ERM, register_algorithm
+    >>> @register_algorithm
+    ... class SmallLogits(ERM):
+    ...     def extra_losses(self, outputs):
+    ...         return {"size": (0.01, outputs.logits.square().mean())}
+    >>> SmallLogits.name, SmallLogits.baseline
+    ('SmallLogits', 'ERM')
+    """
+    if not isinstance(kind, type) or not issubclass(kind, Algorithm):
+        raise DaermError(f"{kind!r} cannot be registered. Derive it from ERM, DAERM or another of our algorithms.")
+    namesake = _registered.get(kind.name, kind)
+    if namesake.__module__ != kind.__module__:  # the same module may be reloaded
+        raise DaermError(f"{namesake.__module__} already has an algorithm {kind.name}. Give yours another name.")
     for pretrained in (True, False):
         validated(kind.stated_defaults(pretrained), kind.declared(), f"setting among the defaults of {kind.name}:")
     _registered[kind.name] = kind
@@ -37,62 +53,30 @@ def register_algorithm(kind: Kind) -> Kind:
     return kind
 
 
-def registered(extensions: bool = True) -> dict[str, "type[ERM]"]:
+def registered(extensions: bool = True) -> dict[str, type[Algorithm]]:
+    """The algorithms by name. With `extensions`, the modules that register users' own are imported first."""
     if extensions:
-        _import_extensions(os.environ.get(IMPORT_VARIABLE, ""))
+        import_extensions()
     return dict(_registered)
 
 
-def find_algorithm(name: str) -> "type[ERM]":
-    kinds = registered()
-    if name not in kinds:
+def find_algorithm(name: str) -> type[Algorithm]:
+    """The algorithm of this name, or an error that suggests one."""
+    algorithms = registered()
+    if name not in algorithms:
         raise DaermError(
-            f"Unknown algorithm {name!r}. {choices_hint(name, kinds)} "
+            f"Unknown algorithm {name!r}. {choices_hint(name, algorithms)} "
             f"If it is registered by a module of yours, name that in {IMPORT_VARIABLE}."
         )
-    return kinds[name]
+    return algorithms[name]
 
 
 def all_settings() -> dict[str, Setting]:
+    """Every setting that any registered algorithm takes."""
     return {name: setting for kind in registered().values() for name, setting in kind.declared().items()}
 
 
 def reject_typos(keys: Iterable[str], names: Collection[str]) -> None:
-    """Near misses of `names`. One --hparams serves a whole sweep, so any algorithm's settings pass."""
-    reject_near_misses(set(keys) - set(names) - all_settings().keys() - _LOOKALIKES, names)
-
-
-_importing = False
-
-
-def _import_extensions(modules: str) -> None:
-    global _importing
-    if not _importing:  # a module may use the registry while it is being imported
-        _importing = True
-        try:
-            _import_once(modules)
-        finally:
-            _importing = False
-
-
-@functools.cache
-def _import_once(modules: str) -> None:
-    loaders: dict[str, Callable[[], Any]] = {point.value: point.load for point in entry_points(group=ENTRY_POINTS)}
-    loaders |= {name: functools.partial(_import, name) for name in map(str.strip, modules.split(",")) if name}
-    for name, load in loaders.items():
-        try:
-            load()
-        except Exception as error:  # going on without it could run another algorithm's defaults
-            raise DaermError(
-                f"Cannot import {name} ({type(error).__name__}: {error}). "
-                f"Mend it, or take it out of {IMPORT_VARIABLE} or the entry points {ENTRY_POINTS}."
-            ) from error
-
-
-def _import(name: str) -> None:
-    """A module's name, which may lie in the current folder, or the path of a .py file."""
-    file = Path(name).expanduser() if name.endswith(".py") else None
-    sys.path.append(str(file.parent.absolute() if file else Path.cwd()))
-    module = importlib.import_module(file.stem if file else name)
-    if file and not file.samefile(module.__file__ or ""):
-        raise ImportError(f"another module is called {file.stem}, so rename the file")
+    """Stop at a key that is nearly one of `names`. One --hparams serves a whole sweep, so any algorithm's pass."""
+    unknown = set(keys) - set(names) - all_settings().keys() - _LOOKALIKES
+    reject_near_misses(unknown, names)

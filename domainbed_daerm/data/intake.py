@@ -1,0 +1,170 @@
+"""Turns what users give a trained model, from tensors to folders of images, into batches of its inputs."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ..core.errors import DaermError, warn
+from ..core.progress import progress
+from ..settings.reading import Reading
+from .features import FrozenBackbone
+from .files import ImageFiles
+from .images import open_image, upright_rgb
+from .inputs import BATCH, Inputs, in_batches
+from .preprocessing import Preprocessing
+from .readers.folders import find_images
+
+Picture = str | os.PathLike[str] | Image.Image
+_PICTURE_TYPES = (str, os.PathLike, Image.Image)
+_CHECKED_ROWS = 256
+_VALUES_TO_JUDGE_A_SCALE = 100
+_SCALE_TOLERANCE = 8  # inputs may be this many times larger or smaller than the training inputs
+
+
+class Intake:
+    """Reads and checks the inputs of one trained model.
+
+    Parameters
+    ----------
+    input_shape : tuple of int
+        The shape of one input of the network.
+    preprocessing : Preprocessing or None
+        How an image becomes such an input, if the model was trained on images or on their features.
+    input_size : float or None
+        The root mean square of the training inputs, if it is known.
+    """
+
+    def __init__(self, input_shape: tuple[int, ...], preprocessing: Preprocessing | None, input_size: float | None):
+        self.input_shape = input_shape
+        self.preprocessing = preprocessing
+        self.input_size = input_size
+        self._backbone: FrozenBackbone | None = None
+
+    def batches(self, source: Any, device: torch.device) -> Iterator[Tensor]:
+        """The inputs of any source that `Model.adapt` takes, a batch at a time."""
+        is_first_tensor = True
+        for are_pictures, items in itertools.groupby(_unlabelled_items(source), _is_picture):
+            if are_pictures:
+                while pictures := list(itertools.islice(items, BATCH)):
+                    yield self.from_pictures(pictures, device)
+                continue
+            for item in items:
+                x = self.checked(item)
+                if is_first_tensor and (problem := self.scale_problem(x)):
+                    warn(problem)
+                is_first_tensor = False
+                yield from x.split(BATCH)
+
+    def read(self, inputs: Inputs, device: torch.device, label: str) -> Iterator[Tensor]:
+        """The inputs of a dataset in batches on `device`, under a progress bar with this label."""
+        for rows in progress(in_batches(np.arange(len(inputs))), label, leave=False):
+            if isinstance(inputs, ImageFiles):
+                yield self.from_pictures(list(inputs.rows[rows]), device)
+            else:
+                yield self.checked(inputs.read(rows)).to(device)
+
+    def from_pictures(self, pictures: Picture | Iterable[Picture], device: torch.device) -> Tensor:
+        """One batch of inputs. For a model that was trained on features, those are the pictures' features."""
+        x = self.pixels(pictures, device)
+        backbone = self.frozen_backbone(device)
+        return x if backbone is None else backbone(x).to(device)
+
+    def pixels(self, pictures: Picture | Iterable[Picture], device: torch.device) -> Tensor:
+        """The pictures, resized and normalised as in training. A single path may be a folder."""
+        if self.preprocessing is None:
+            raise DaermError("This model was trained on arrays, not on images. Give it arrays like those.")
+        if isinstance(pictures, Image.Image):
+            pictures = [pictures]
+        elif isinstance(pictures, (str, os.PathLike)):
+            pictures = find_images(Path(pictures).expanduser())
+        as_bytes = self.preprocessing.as_bytes(map(_opened, pictures))
+        return self.preprocessing.finish(as_bytes.to(device) / 255)
+
+    def frozen_backbone(self, device: torch.device) -> FrozenBackbone | None:
+        """The network whose features the model was trained on, if there is one. It is built at its first use."""
+        if self.preprocessing is None or self.preprocessing.backbone is None:
+            return None
+        if self._backbone is None or self._backbone.device != device:
+            self._backbone = FrozenBackbone(self.preprocessing, device)
+        return self._backbone
+
+    def checked(self, batch: Any) -> Tensor:
+        """An array of the right shape as a batch. A single input becomes a batch of one."""
+        if not isinstance(batch, (Tensor, np.ndarray)):
+            raise DaermError(f"Cannot adapt to a batch of {type(batch).__name__}. Give tensors, or (tensor, labels).")
+        x = torch.as_tensor(batch)
+        if x.shape == self.input_shape:
+            x = x[None]
+        if x.shape[1:] != self.input_shape or not x.is_floating_point():
+            raise DaermError(
+                f"This model takes floating-point inputs of shape {self.input_shape}, but got a {x.dtype} batch of "
+                f"shape {tuple(x.shape)}. Preprocess as in training, or give image paths."
+            )
+        return x
+
+    def check_arrays(self, inputs: Inputs, made_by: Preprocessing | None, reading: Reading) -> None:
+        """Stop if these are arrays of plainly another kind than the training inputs. `made_by` is what they record."""
+        if isinstance(inputs, ImageFiles):
+            return
+        their_backbone = made_by.backbone if made_by else None
+        own_backbone = self.preprocessing.backbone if self.preprocessing else None
+        if their_backbone and own_backbone and their_backbone != own_backbone:
+            reading.suspect(
+                f"These are features of {their_backbone}, and the model was trained on those of {own_backbone}."
+            )
+        spread_out_rows = np.arange(0, len(inputs), len(inputs) // _CHECKED_ROWS + 1)
+        problem = self.scale_problem(self.checked(inputs.read(spread_out_rows)))
+        if problem:
+            reading.suspect(problem)
+
+    def scale_problem(self, x: Tensor) -> str | None:
+        """What to say if `x` is plainly on another scale than the training inputs were."""
+        if x.numel() < _VALUES_TO_JUDGE_A_SCALE:
+            return None
+        low = float(x.min())
+        high = float(x.max())
+        size = float(x.double().square().mean().sqrt())
+        images = self.preprocessing if self.preprocessing and not self.preprocessing.backbone else None
+        are_normalised = images is not None and images.normalised
+        usual_size = self.input_size or (1.0 if are_normalised else None)
+        if are_normalised and low >= 0 and high <= 1:
+            trained_on = "images normalised by ImageNet's statistics"
+        elif images and not are_normalised and (low < -0.5 or high > 1.5):
+            trained_on = "values from 0 to 1"
+        elif usual_size and not 1 / _SCALE_TOLERANCE < size / usual_size < _SCALE_TOLERANCE:
+            trained_on = f"values of about {usual_size:.3g} in size"
+        else:
+            return None
+        return (
+            f"These inputs run from {low:.3g} to {high:.3g}, but the model was trained on {trained_on}. Scale them as "
+            "in training. Images as uint8 are divided by 255 on reading; floats are taken as they are."
+        )
+
+
+def _unlabelled_items(source: Any) -> Iterator[Any]:
+    """The pictures and the arrays in a source, without any labels that a loader gives with them."""
+    if isinstance(source, (str, os.PathLike)):
+        source = find_images(Path(source).expanduser())
+    elif isinstance(source, (Tensor, np.ndarray, Image.Image)):
+        source = [source]
+    elif not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
+        raise DaermError(f"Cannot adapt to a {type(source).__name__}. Give a tensor, image paths or a loader.")
+    for item in source:
+        yield item[0] if isinstance(item, (tuple, list)) else item
+
+
+def _is_picture(item: Any) -> bool:
+    return isinstance(item, _PICTURE_TYPES)
+
+
+def _opened(picture: Picture) -> Image.Image:
+    if isinstance(picture, Image.Image):
+        return upright_rgb(picture)
+    return open_image(os.fspath(picture))

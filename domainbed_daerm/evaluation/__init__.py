@@ -1,0 +1,1 @@
+"""Adapting to sites, scoring them, and the metrics."""

@@ -1,0 +1,1 @@
+"""The penalties between the features of domains, as DomainBed defines them, without a loop over pairs."""

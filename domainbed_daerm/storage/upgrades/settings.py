@@ -1,0 +1,84 @@
+"""Settings that release 958b9f7 stored. They lack those that came later, and relied on other defaults."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...settings.declared import Settings
+
+# What each later setting was, in effect, before it existed.
+BEFORE_DECLARED = {
+    "normalise_all": False,
+    "feature_dim": None,
+    "proto_blends": 0.5,
+    "proto_augmented": True,
+    "proto_sketch": 0.0,
+}
+# The defaults of DAERM, DAMMD and DACORAL that have changed since. Those of DAERMPlus have not.
+_FIRST_DEFAULTS = {
+    "proto_dim": None,
+    "proto_points": 500,
+    "proto_standardize": True,
+    "centred_scale": None,
+    "proto_redraw": 0,
+    "weight_average": False,
+    "virtual_domains": 0.0,
+}
+# The settings that the release recorded for each of its adaptive jobs.
+_FIRST_ADAPTIVE = {
+    "proto_steps",
+    "proto_domains",
+    "proto_batch_size",
+    "proto_support_frac",
+    "proto_lr",
+    "proto_weight_decay",
+    "proto_dim",
+    "proto_points",
+    "proto_mixup",
+    "proto_standardize",
+    "proto_scale",
+    "proto_gain",
+    "proto_on_inputs",
+    "proto_redraw",
+    "bottleneck_dim",
+    "weight_average",
+    "bf16",
+    "torch_compile",
+}
+
+
+def upgraded_hparams(hparams: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The settings of a model, a record or a config in today's form.
+
+    DomainBed's records and model.pkl carry no version. A table with every setting of the first release, but without
+    `feature_dim`, is one that it wrote.
+    """
+    if hparams.keys() >= _FIRST_ADAPTIVE and "feature_dim" not in hparams:
+        return {"centred_scale": None, **BEFORE_DECLARED, **hparams}
+    return hparams
+
+
+def upgraded_run_settings(checkpoint: Mapping[str, Any], job: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The settings with which an unfinished run began, from its checkpoint's metadata and its stored job."""
+    # Before `backbone_config`, a backbone had timm's statistics for its name, whatever lay beside its weights.
+    return {"backbone_config": {}, **_stored_run_settings(checkpoint, job)}
+
+
+def _stored_run_settings(checkpoint: Mapping[str, Any], job: Mapping[str, Any]) -> Mapping[str, Any]:
+    if "settings" in checkpoint:
+        return upgraded_hparams(checkpoint["settings"])
+    # A checkpoint of version 1 has them only in its records, and before the first record not at all.
+    records = checkpoint.get("log", {}).get("records")
+    if records:
+        return upgraded_hparams(records[0]["hparams"])
+    defaults = {} if job.get("algorithm") == "DAERMPlus" else _FIRST_DEFAULTS
+    return {**defaults, **job.get("hparams", {}), **BEFORE_DECLARED}
+
+
+def later_pretraining_settings(settings: Settings) -> dict[str, Any]:
+    """The settings of the first phase that came later, where they differ from how it was before.
+
+    A cache key holds only these of them, so that the entries of the first release are still found.
+    """
+    as_before = {"proto_blends": 0.5, "proto_augmented": True, "proto_source": "prototype", "proto_sketch": 0}
+    values = {name: getattr(settings, name) for name in as_before}
+    return {name: value for name, value in values.items() if value != as_before[name]}

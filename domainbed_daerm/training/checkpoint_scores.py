@@ -1,0 +1,116 @@
+"""The scores in a run's records: every split of every domain, with the algorithm adapted to that domain."""
+
+import dataclasses
+import itertools
+from collections import Counter
+
+import numpy as np
+
+from ..data.domains import Domain
+from ..data.feeding.feed import Feed
+from ..data.feeding.support import Support
+from ..data.inputs import in_batches
+from ..data.splits import Splits
+from ..evaluation.metrics import Scores
+from ..evaluation.scoring import LabelledBatches, Site, score_site
+from ..method.algorithms.base import Algorithm
+
+SplitName = tuple[int, str]  # an environment's index, and "in", "out" or "test"
+
+# The ending of each metric's keys in a record, and its name in `Scores`.
+_METRICS = {"acc": "accuracy", "top5": "top5"}
+
+
+class CheckpointScorer:
+    """Scores an algorithm in training, as DomainBed does at each checkpoint.
+
+    Parameters
+    ----------
+    algorithm : Algorithm
+    splits : Splits
+    feed : Feed
+        Its device, workers and ranks are used.
+    """
+
+    def __init__(self, algorithm: Algorithm, splits: Splits, feed: Feed) -> None:
+        self.algorithm = algorithm
+        self.splits = splits
+        self.supports = [self._support(env, feed) for env in range(len(splits.ins))]
+        self.scored = self._scored_splits()
+        self.feed = dataclasses.replace(
+            feed,
+            sources=[split.inputs for split in self.scored.values()],
+            labels=[split.labels for split in self.scored.values()],
+        )
+
+    def __call__(self) -> dict[str, float]:
+        """The scores of the algorithm as it is now, by their keys in a record."""
+        self.algorithm.eval()
+        scores = self._score_all()
+        self.algorithm.train()
+
+        record = {}
+        for ending, metric in _METRICS.items():
+            for (env, split), own in scores.items():
+                record[f"env{env}_{split}_{ending}"] = getattr(own, metric)
+            for group, names in self._groups().items():
+                members = [scores[name] for name in names]
+                record[f"{group}_{ending}"] = float(np.mean([getattr(member, metric) for member in members]))
+                record[f"{group}_pooled_{ending}"] = getattr(Scores.pooled(members), metric)
+        return record
+
+    def _support(self, env: int, feed: Feed) -> Support:
+        """A training domain's comes from its `in` split. A held-out domain's comes from its `out` split."""
+        is_trained_on = env in self.splits.train
+        split = self.splits.ins[env] if is_trained_on else self.splits.outs[env]
+        position = self.splits.train.index(env) if is_trained_on else None
+        unlabelled = dataclasses.replace(feed, sources=[split.inputs], labels=())
+        return unlabelled.support(0, self.algorithm.settings.proto_points, position)
+
+    def _scored_splits(self) -> dict[SplitName, Domain]:
+        scored = {}
+        for env, in_split in enumerate(self.splits.ins):
+            if env in self.splits.train:
+                in_split = in_split.take(np.arange(len(in_split))[: self.algorithm.settings.eval_train_points])
+            scored[env, "in"] = in_split
+            scored[env, "out"] = self.splits.outs[env]
+            if env in self.splits.tests:
+                scored[env, "test"] = self.splits.tests[env]
+        return scored
+
+    def _groups(self) -> dict[str, list[SplitName]]:
+        splits = self.splits
+        # Without validation domains, this is DomainBed's training-domain validation.
+        validation = [(env, "in") for env in splits.validation] or [(env, "out") for env in splits.train]
+        groups = {
+            "val": validation,
+            "test": [(env, "in") for env in splits.test],
+            "train_test": [(env, "test") for env in splits.tests],
+        }
+        return {group: names for group, names in groups.items() if names}
+
+    def _score_all(self) -> dict[SplitName, Scores]:
+        feed = self.feed
+        parts = [
+            (number, indices)
+            for number, source in enumerate(feed.sources)
+            for indices in in_batches(np.arange(len(source)))
+        ]
+        own_parts = parts[feed.ranks.rank :: feed.ranks.size]
+        batch_counts = Counter(number for number, _ in own_parts)
+
+        # One stream serves all splits in turn, so that its workers are started once and always read ahead.
+        with feed.progress(feed.scan(own_parts), "Evaluating", total=len(own_parts), leave=False) as bar:
+            stream = ((batch["x"], batch["labels"]) for batch in bar)
+            batches_by_env: list[dict[str, LabelledBatches]] = [{} for _ in self.supports]
+            for number, (env, split) in enumerate(self.scored):
+                batches_by_env[env][split] = itertools.islice(stream, batch_counts[number])
+
+            methods = {"adapted": self.algorithm.adapt}
+            scores = {}
+            for env, support in enumerate(self.supports):
+                site = Site(support, batches_by_env[env])
+                by_method = score_site(methods, site, self.algorithm.num_classes, ranks=feed.ranks)
+                for split, own in by_method["adapted"].items():
+                    scores[env, split] = own
+        return scores

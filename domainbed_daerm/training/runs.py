@@ -1,0 +1,143 @@
+"""Training in a run folder, alone or under torchrun: the loop, with checkpoints and the cache around it."""
+
+import dataclasses
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.devices import choose_device
+from ..core.distributed import joined_ranks
+from ..core.errors import DaermError
+from ..core.progress import say
+from ..core.ranks import Ranks
+from ..method.algorithms.base import Algorithm
+from ..method.pretraining import Pretraining
+from ..settings.job import Job
+from ..storage.models import StoredModel, write_model
+from ..storage.provenance import write_provenance
+from ..storage.tensors import prefixed, under
+from .journal import Journal, Log, Record
+from .loop import Loop
+from .preparation import Prepared, prepare
+from .run_folder import RunFolder
+
+
+def train(job: Job, quiet: bool = False) -> Record | None:
+    """Run or continue `job`. The first process returns the record of the selected step."""
+    folder = RunFolder(Path(job.output_dir).expanduser())
+    device = choose_device(job.device)
+    if not job.overwrite:
+        folder.refuse_results()
+    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.benchmark = False
+    try:
+        with joined_ranks(device) as ranks:
+            began_with = None if job.overwrite else ranks.on_first(folder.began_with)
+            prepared = prepare(job, ranks, began_with, quiet)
+            # The loop is built first, so that a network that cannot be built leaves the folder untouched.
+            loop = Loop(prepared, device, FolderJournal(folder, prepared, ranks, quiet), ranks, quiet)
+            ranks.on_first(lambda: folder.claim(prepared.identity(), job.overwrite))
+            if ranks.rank == 0:
+                write_provenance(folder.path, _command_words(job, ranks), device)
+            log = loop.run()
+            if ranks.rank != 0:
+                return None
+            folder.publish(log.records, log.best["step"])
+            folder.finish(None if job.skip_model_save else log.best["step"])
+            return log.best
+    finally:
+        folder.release()
+
+
+def _command_words(job: Job, ranks: Ranks) -> list[str]:
+    if ranks.size == 1:
+        return job.words()
+    return ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks.size}", *job.words()]
+
+
+class FolderJournal(Journal):
+    """Keeps a run in its folder. Every process reads the checkpoint, and only the first one writes."""
+
+    def __init__(self, folder: RunFolder, prepared: Prepared, ranks: Ranks, quiet: bool) -> None:
+        super().__init__()
+        self.folder = folder
+        self.ranks = ranks
+        self.save_every = prepared.job.save_every
+        self.writes = ranks.rank == 0
+        self.talks = self.writes and not quiet
+        self.wants_model = self.writes and not prepared.job.skip_model_save
+        # Several processes would have to agree on every hit of the cache, and their run is the only one anyway.
+        if ranks.size == 1 and not prepared.is_unchecked:
+            args = prepared.args()
+            self.cache_label = f"{args['dataset']}, trial {args['trial_seed']}, test_envs {args['test_envs']}"
+        self._saved_at = time.monotonic()
+        self._settings: dict[str, Any] = {}
+        self._loaded_tensors: dict[str, Tensor] = {}
+        self._loaded_history: list[list[float]] | None = None  # set if the checkpoint is from the first phase
+
+    def restore(self, algorithm: Algorithm) -> Log:
+        """See `Journal.restore`."""
+        self._settings = algorithm.all_hparams()
+        self._loaded_tensors, metadata = self.folder.load()
+        if self.ranks.on_first(lambda: bool(metadata)) != bool(metadata):
+            raise DaermError(f"Not every process sees the checkpoint in {self.folder.path}. Use a shared folder.")
+        self._loaded_history = metadata.get("history")
+        if "log" not in metadata:
+            return Log()
+        algorithm.load_state_dict(under("algorithm.", self._loaded_tensors))
+        self._say(f"Resuming at step {algorithm.status.steps}.")
+        return Log(**metadata["log"])
+
+    def restore_pretraining(self, pretraining: Pretraining) -> None:
+        """See `PretrainingCheckpoints.restore_pretraining`."""
+        if self._loaded_history is None:
+            return
+        pretraining.history = self._loaded_history
+        pretraining.stepper.module.load_state_dict(under("embedding.", self._loaded_tensors))
+        pretraining.stepper.restore(under("optimizer.", self._loaded_tensors))
+        self._say(f"Resuming pretraining at step {len(pretraining.history)}.")
+
+    def restore_optimizers(self, algorithm: Algorithm) -> None:
+        """See `Journal.restore_optimizers`."""
+        if algorithm.status.steps:
+            algorithm.stepper.restore(under("optimizer.", self._loaded_tensors))
+        self._loaded_tensors = {}
+
+    def is_save_due(self) -> bool:
+        """See `Journal.is_save_due`."""
+        return self.writes and time.monotonic() - self._saved_at >= self.save_every
+
+    def after_pretraining_step(self, pretraining: Pretraining) -> None:
+        """See `PretrainingCheckpoints.after_pretraining_step`."""
+        if self.is_save_due():
+            pretraining.summary()  # brings its history up to date
+            weights = prefixed("embedding.", pretraining.stepper.module.state_dict())
+            moments = prefixed("optimizer.", pretraining.stepper.state())
+            self._write(weights | moments, history=pretraining.history)
+
+    def save(self, algorithm: Algorithm, log: Log) -> None:
+        """See `Journal.save`."""
+        if self.writes:
+            weights = prefixed("algorithm.", algorithm.state_dict())
+            moments = prefixed("optimizer.", algorithm.stepper.state()) if algorithm.status.steps else {}
+            self._write(weights | moments, log=dataclasses.asdict(log))
+
+    def keep_best(self, model: StoredModel, record: Record) -> None:
+        """See `Journal.keep_best`."""
+        write_model(self.folder.candidate(record["step"]), model, step=record["step"], val_acc=record["val_acc"])
+
+    def publish(self, log: Log) -> None:
+        """See `Journal.publish`."""
+        if self.writes:
+            self.folder.publish(log.records, log.best["step"])
+
+    def _write(self, tensors: dict[str, Tensor], **metadata: Any) -> None:
+        self.folder.save(tensors, {**metadata, "settings": self._settings})
+        self._saved_at = time.monotonic()
+
+    def _say(self, message: str) -> None:
+        if self.talks:
+            say(message)
