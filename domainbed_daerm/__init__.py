@@ -9,6 +9,7 @@ __all__ = [
     "DAERM",
     "DAMMD",
     "ERM",
+    "Adapter",
     "DAERMPlus",
     "DAMatch",
     "DaermError",
@@ -17,10 +18,13 @@ __all__ = [
     "load",
     "mmd_penalty",
     "register",
+    "register_adapter",
     "register_algorithm",
 ]
 
 if TYPE_CHECKING:
+    from .adapters.base import Adapter
+    from .adapters.registry import register_adapter
     from .core.errors import DaermError
     from .method.algorithms import DACORAL, DAERM, DAMMD, ERM, DAERMPlus, DAMatch, register_algorithm
     from .method.penalties.coral import coral_penalty
@@ -31,12 +35,14 @@ if TYPE_CHECKING:
 
 # The module of each name that is not an algorithm's.
 _HOMES = {
+    "Adapter": ".adapters.base",
     "DaermError": ".core.errors",
     "Setting": ".settings.validation",
     "coral_penalty": ".method.penalties.coral",
     "load": ".model",
     "mmd_penalty": ".method.penalties.mmd",
     "register": ".plugin.registration",
+    "register_adapter": ".adapters.registry",
 }
 
 

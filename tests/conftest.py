@@ -11,6 +11,7 @@ from helpers import CHECKOUT, records_of
 from hypothesis import HealthCheck, settings
 
 from domainbed_daerm import register
+from domainbed_daerm.adapters import registry as adapter_registry
 from domainbed_daerm.cli import main
 from domainbed_daerm.method.algorithms import registry
 
@@ -31,6 +32,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setattr(registry, "_registered", dict(registry._registered))  # so a test may register its own
+    monkeypatch.setattr(adapter_registry, "_registered", dict(adapter_registry._registered))
     torch.set_num_threads(1)
     torch.manual_seed(0)
 

@@ -38,7 +38,7 @@ def test_the_examples_give_what_they_show(name, request, tmp_path, monkeypatch):
     if name == "register":
         request.getfixturevalue("domainbed")
     assert name in [example.name for example in examples_of(name)]
-    assert name == "register" or "Parameters" in getattr(domainbed_daerm, name).__doc__ or name == "DaermError"
+    assert name in ("register", "Adapter") or "Parameters" in getattr(domainbed_daerm, name).__doc__
     for example in examples_of(name):
         folder = tmp_path / example.name
         folder.mkdir()

@@ -25,7 +25,26 @@ class Reference:
 
 
 class Adapter:
-    """A step that fits a trained network to the unlabelled inputs of one domain. It knows no algorithm."""
+    """A step that fits a trained network to the unlabelled inputs of one domain. It knows no algorithm.
+
+    A subclass has a `name`, overrides `fit`, and is built without arguments. `register_adapter` makes it known.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from domainbed_daerm import Adapter
+    >>> class Centring(Adapter):
+    ...     name = "centring"
+    ...
+    ...     def fit(self, network, support, reference):
+    ...         network.bias -= torch.cat([network(x) for x in support]).mean(0)
+    ...         return network
+    >>> x = torch.randn(50, 4) + 3
+    >>> with torch.no_grad():
+    ...     adapted = Centring().fit(torch.nn.Linear(4, 2), [x], reference=None)
+    >>> bool(adapted(x).mean(0).abs().max() < 1e-5)
+    True
+    """
 
     name: ClassVar[str]
     # True promises that `fit` calls `unshare` on each layer before it changes that layer. It then gets a copy that

@@ -108,7 +108,7 @@ class Settings:
     virtual_domains: float = _adaptive(0.0, "Chance that a main step blends two domains.", ge=0, le=1)
     weight_average: bool = _adaptive(False, "Predict with a running mean of weights.")
     average_power: int = _adaptive(3, "In it, step t counts as t to this power; 0: all alike.", ge=0)
-    calibrate: Literal["none", "moments", "classes", "both"] = _adaptive("none", "Fit the network to each domain.")
+    calibrate: str = _adaptive("none", "Fit the network to each domain: none, both, auto, or adapters joined by +.")
 
     # How our algorithms are run.
     bf16: bool | None = _adaptive(None, "Run the networks in bfloat16; null: with `fast`, if the GPU has it.")

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..adapters.registry import adapters_named
 from ..core.devices import choose_device
 from ..core.errors import LESS_MEMORY, DaermError, warn
 from ..core.processes import usable_cores, usable_memory
@@ -176,6 +177,7 @@ def _given_hparams(job: Job, began_with: Mapping[str, Any] | None) -> dict[str, 
     if strays:
         raise DaermError(f"The setting {min(strays)!r} is DomainBed's. Here, name a timm model in `backbone`.")
     checked = validated(job.hparams, all_settings() | kind.declared(), "setting")
+    adapters_named(checked.get("calibrate", "none"))  # which refuses an unknown name
     return {**upgraded_hparams(checked), **(began_with or {})}
 
 
