@@ -19,6 +19,7 @@ from ..networks.choice import described_network, make_backbone
 from ..settings.declared import Settings
 from ..storage.tensors import read_tensors, write_tensors
 from .domains import Dataset, Domain
+from .identity import weights_digest
 from .inputs import digest_of, in_batches
 from .preprocessing import Preprocessing
 from .readers.arrays import write_arrays
@@ -40,6 +41,11 @@ class FrozenBackbone:
                 "normalise_all": preprocessing.normalised,
             }
         )
+        if preprocessing.weights_digest is not None and weights_digest(settings) != preprocessing.weights_digest:
+            raise DaermError(
+                f"{settings.backbone_weights or settings.backbone} no longer holds the weights that the model's "
+                "features were made with. Restore it, or run `daerm features` and train again."
+            )
         self.network = make_backbone(preprocessing.image, settings).eval()
         self.digest = digest_of(self.network.state_dict().values())
         self.size = preprocessing.image[1:]
@@ -81,9 +87,7 @@ def write_features(dataset: Dataset, settings: Settings, output: Path, device: t
             features.append(_features_of(x, backbone, parts_folder / f"{name}.safetensors"))
             bar.update(len(x))
 
-    # Arrays of floats were prepared by steps that we do not know, so no image file can be given the same features.
-    known_steps = preprocessing if dataset.preprocessing else None
-    write_arrays(output, torch.cat(features).numpy(), dataset, known_steps)
+    write_arrays(output, torch.cat(features).numpy(), dataset, preprocessing)
     shutil.rmtree(parts_folder, ignore_errors=True)
 
 
@@ -105,6 +109,8 @@ def _preprocessing_for(dataset: Dataset, settings: Settings) -> Preprocessing:
         backbone=with_absolute_folder(str(settings.backbone)),
         backbone_weights=weights,
         backbone_config=settings.backbone_config,
+        weights_digest=weights_digest(settings),
+        is_for_images=dataset.preprocessing is not None,
     )
 
 

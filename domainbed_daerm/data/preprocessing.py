@@ -33,6 +33,11 @@ class Preprocessing:
         Subtract ImageNet's mean, and divide by its standard deviation.
     backbone_config
         What the publisher's files said about that network when the features were made, if anything.
+    weights_digest
+        The digest of that network's weights then, if they came from a file.
+    is_for_images
+        False if the features are those of float arrays. Steps that we do not know made these, so no image file can be
+        given the same features.
     """
 
     image: tuple[int, ...]
@@ -42,6 +47,8 @@ class Preprocessing:
     # The repr goes into a digest that seeds pretraining, so a field that entered it would change every result.
     normalised: bool = dataclasses.field(default=False, repr=False)
     backbone_config: dict[str, Any] | None = dataclasses.field(default=None, repr=False, hash=False)
+    weights_digest: str | None = dataclasses.field(default=None, repr=False)
+    is_for_images: bool = dataclasses.field(default=True, repr=False)
 
     @classmethod
     def of(cls, image: tuple[int, ...], settings: Settings) -> "Preprocessing":

@@ -55,6 +55,18 @@ def with_absolute_folder(backbone: str) -> str:
     return backbone
 
 
+def weights_sources(settings: Settings) -> list[str]:
+    """The files that the backbone is loaded from, each spelt as `backbone_weights` is. A download by name has none."""
+    if settings.backbone is None:
+        return []
+    if not settings.backbone.startswith(from_transformers.PREFIX):
+        file = from_timm.weights_file(settings.backbone, settings.backbone_weights)
+        return [] if file is None else [file]
+    folder = Path(settings.backbone.removeprefix(from_transformers.PREFIX)).expanduser()
+    files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    return [str(file) for file in files]
+
+
 def expected_statistics(settings: Settings) -> Statistics:
     """The mean and standard deviation with which the backbone's inputs were normalised in pretraining."""
     published = _published(settings)

@@ -1,20 +1,14 @@
 """Our entries in DomainBed's module of algorithms."""
 
-import argparse
 import functools
-import sys
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..core.devices import choose_device
 from ..core.errors import DaermError
 from ..method.algorithms import registry
 from ..method.algorithms.base import Algorithm
-from ..storage.provenance import write_provenance
 from .bridged import Bridged
-from .fit import imported_package
-from .script import script_args
+from .provenance import note_provenance
 
 
 def extend(module: ModuleType) -> None:
@@ -46,7 +40,7 @@ def extend(module: ModuleType) -> None:
         ours = registry.registered().get(name)
         if ours and ours.name != ours.baseline and is_taken(name):
             raise DaermError(f"Both DomainBed and {ours.__module__} define {name}. Rename one of them.")
-        _note_provenance()
+        note_provenance()
         # A subclass of ours may have been put into the module by hand, and is bridged only now.
         return bridged(stock_get_class(name))
 
@@ -60,14 +54,3 @@ def extend(module: ModuleType) -> None:
 
 def _is_ours(member: object) -> bool:
     return isinstance(member, type) and issubclass(member, Algorithm)
-
-
-def _note_provenance() -> None:
-    folder = getattr(script_args(), "output_dir", None)
-    if not folder:
-        return
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--output_dir")
-    _, other_flags = parser.parse_known_args()
-    words = ["-m", f"domainbed.scripts.{Path(sys.argv[0]).stem}", *other_flags]
-    write_provenance(Path(folder), words, choose_device(None), imported_package().parent.absolute())

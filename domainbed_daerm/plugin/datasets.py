@@ -100,6 +100,7 @@ class DomainView(torch.utils.data.Dataset):
 
     def __init__(self, domain: Domain, dataset: Dataset, is_test: bool) -> None:
         self.domain = domain
+        self.dataset = dataset
         self.classes = dataset.classes
         self.preprocessing = dataset.preprocessing
         self.labels = domain.labels.tolist()

@@ -1,6 +1,7 @@
 """The file in which `daerm compare` notes what the runs in its folder are made from."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,16 @@ from ..core.errors import DaermError
 from .atomic import write_text
 
 NAME = "comparison.json"
-VERSION = 1
+VERSION = 2
+RUN_NAME = re.compile(r"(?P<algorithm>.+)-trial\d+-group\d+")
 
 
 def write_description(folder: Path, description: Mapping[str, Any]) -> None:
-    """`description` has the options that all runs share, the data's fingerprints, and the `groups` of domains."""
+    """Note what the folder's runs are made from.
+
+    `description` has the options that all runs share, the `groups` of domains, the `data_digest`, and under `kept`
+    each algorithm's settings that stay at an earlier release's defaults.
+    """
     write_text(folder / NAME, json.dumps({"version": VERSION, **description}))
 
 
@@ -21,14 +27,26 @@ def read_description(folder: Path) -> dict[str, Any]:
     """What was noted in this folder, or nothing if it holds no comparison."""
     path = folder / NAME
     try:
-        return dict(json.loads(path.read_bytes()))
+        description = dict(json.loads(path.read_bytes()))
+        version = int(description["version"])
     except FileNotFoundError:
         return {}
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, KeyError) as error:
         raise DaermError(f"Cannot read {path} ({error}). Delete it, and repeat `daerm compare`.") from error
+    if version > VERSION:
+        raise DaermError(f"{path} has a format version from a later release. Upgrade domainbed-daerm.")
+    return description
 
 
-def differences(folder: Path, description: Mapping[str, Any]) -> list[str]:
-    """The entries in which the comparison in this folder differs from `description`."""
-    as_stored = json.loads(json.dumps({"version": VERSION, **description}))
-    return [name for name, value in read_description(folder).items() if value != as_stored.get(name)]
+def runs_in(folder: Path) -> dict[Path, str]:
+    """The folders of the comparison's runs, each with its algorithm."""
+    matches = {run: RUN_NAME.fullmatch(run.name) for run in sorted(folder.glob("*")) if run.is_dir()}
+    return {run: match["algorithm"] for run, match in matches.items() if match}
+
+
+def kept_settings(run: Path) -> dict[str, Any] | None:
+    """If this run belongs to a comparison that an earlier release began, the defaults of then that it keeps."""
+    match = RUN_NAME.fullmatch(run.name)
+    if match is None:
+        return None
+    return read_description(run.parent).get("kept", {}).get(match["algorithm"])

@@ -16,7 +16,7 @@ from .atomic import write_text
 from .home import cache_folder, cache_is_on
 
 _VERSION = 1
-_MOST_READ = 50_000  # of more files than this, `bytes_digest` reads only a sample
+_MOST_READ = 50_000  # of more files than this, `images_digest` reads only a sample
 _SAMPLE_SIZE = 1000
 _SETTLED_NS = 3 * 10**9  # a file that is younger than this could change again without getting a new time stamp
 
@@ -55,21 +55,31 @@ def files_digest(paths: Sequence[str], content: Callable[[str], bytes], reader: 
     reader
         Describes how the files become inputs. It is hashed too.
     """
+
+    def compute() -> str:
+        digest = hashlib.sha256(reader.encode())
+        with ThreadPoolExecutor(8) as pool:
+            file_digests = pool.map(lambda path: hashlib.sha256(content(path)).digest(), paths)
+            for file_digest in progress(file_digests, "Hashing images", total=len(paths), leave=False):
+                digest.update(file_digest)
+        return digest.hexdigest()
+
+    return remembered(paths, reader, compute)
+
+
+def remembered(paths: Sequence[str], label: str, compute: Callable[[], str]) -> str:
+    """The digest that `compute` takes of these files. The cache keeps it under `label` until one of them is touched."""
     marks = file_marks(paths)
-    key = hashlib.sha256(json.dumps([_VERSION, reader, marks]).encode()).hexdigest()
-    remembered = _recall(key) if cache_is_on() else None
-    if remembered is not None:
-        return remembered
+    key = hashlib.sha256(json.dumps([_VERSION, label, marks]).encode()).hexdigest()
+    known = _recall(key) if cache_is_on() else None
+    if known is not None:
+        return known
 
     are_settled = all(time.time_ns() - mark.changed_ns > _SETTLED_NS for mark in marks)
-    digest = hashlib.sha256(reader.encode())
-    with ThreadPoolExecutor(8) as pool:
-        file_digests = pool.map(lambda path: hashlib.sha256(content(path)).digest(), paths)
-        for file_digest in progress(file_digests, "Hashing images", total=len(paths), leave=False):
-            digest.update(file_digest)
+    digest = compute()
     if cache_is_on() and are_settled:
-        _remember(key, digest.hexdigest())
-    return digest.hexdigest()
+        _remember(key, digest)
+    return digest
 
 
 def _remember(key: str, digest: str) -> None:
@@ -100,9 +110,14 @@ def names_digest(paths: Iterable[str], reader: str) -> str:
     return hashlib.sha256(json.dumps([reader, names]).encode()).hexdigest()
 
 
-def bytes_digest(paths: Sequence[str]) -> str:
+def images_digest(paths: Sequence[str]) -> str:
     """A hash that tells whether files were replaced. Of very many, it reads a sample, and the sizes of the rest."""
-    stride = 1 if len(paths) <= _MOST_READ else len(paths) // _SAMPLE_SIZE
+    if 0 < len(paths) <= _MOST_READ:
+        return remembered(paths, "bytes", lambda: _bytes_digest(paths, 1))
+    return _bytes_digest(paths, len(paths) // _SAMPLE_SIZE)
+
+
+def _bytes_digest(paths: Sequence[str], stride: int) -> str:
     digest = hashlib.sha256()
     for number, path in enumerate(progress(paths, "Hashing images", leave=False)):
         with suppress(OSError):  # a file that cannot be read is reported by whoever needs it

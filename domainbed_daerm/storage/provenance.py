@@ -6,22 +6,28 @@ import platform
 import shlex
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from .. import __version__
+from ..core.errors import DaermError
 from .atomic import write_text
+from .upgrades.runs import upgraded_provenance
 
 NAME = "provenance.json"
-VERSION = 1
+VERSION = 2
 REPEAT = "repeated-run"  # the folder of the command that repeats a run, which must not touch the original
 _PACKAGES = ("torch", "torchvision", "timm", "numpy", "PIL")
 _VARIABLES = ("DAERM_HOME", "DAERM_IMPORT", "DAERM_WORKERS", "DAERM_GRAPHS")
 
 
-def write_provenance(folder: Path, words: list[str], device: torch.device, checkout: Path | None = None) -> None:
-    """Record the versions, the device and a command that repeats the run.
+def write_provenance(
+    folder: Path, words: list[str], device: torch.device, made_from: Mapping[str, Any], checkout: Path | None = None
+) -> None:
+    """Record what the run is made from, the versions, the device and a command that repeats the run.
 
     Parameters
     ----------
@@ -31,11 +37,15 @@ def write_provenance(folder: Path, words: list[str], device: torch.device, check
         What follows `python` in the run's command, without --output_dir.
     device
         Where the run trains.
+    made_from
+        `identity` has the digests of the `data` and of the `weights`, and `sources` what the job calls each of them.
+        `daerm train` adds the `settings` that it hands to the algorithm.
     checkout
         DomainBed's folder, if its script drives the run.
     """
     about = {
         "version": VERSION,
+        **made_from,
         "versions": _versions(),
         "domainbed_commit": _commit(checkout) if checkout else None,
         "device": _device_name(device),
@@ -43,6 +53,21 @@ def write_provenance(folder: Path, words: list[str], device: torch.device, check
         "command": _repeating_command(words, checkout),
     }
     write_text(folder / NAME, json.dumps(about, indent=2) + "\n")
+
+
+def read_provenance(folder: Path) -> dict[str, Any]:
+    """The provenance of the run in this folder, in today's form. Of a run without one, nothing is known."""
+    path = folder / NAME
+    try:
+        stored = dict(json.loads(path.read_bytes()))
+        version = int(stored["version"])
+    except FileNotFoundError:
+        return upgraded_provenance({})
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise DaermError(f"Cannot read {path} ({error}). Restore it, or delete it to go on unchecked.") from error
+    if version > VERSION:
+        raise DaermError(f"{path} has a format version from a later release. Upgrade domainbed-daerm.")
+    return upgraded_provenance(stored)
 
 
 def _versions() -> dict[str, str]:

@@ -1,14 +1,16 @@
 """The runs of `daerm compare`: every algorithm, in every trial, with each group of domains held out in turn."""
 
 import dataclasses
+import json
 import os
-import re
 import shlex
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from ..core.errors import DaermError, few
+from ..core.errors import DaermError, few, warn
 from ..core.progress import note
 from ..core.ranks import ALONE
 from ..data.checks.task import act_on, held_out_findings
@@ -18,16 +20,17 @@ from ..data.splits import Splits
 from ..launchers.commands import Command
 from ..launchers.launching import launch
 from ..launchers.needs import MEDIUM_JOB, Needs, memory_with_backbone, pretraining_key
-from ..method.algorithms.registry import find_algorithm
+from ..method.algorithms.registry import find_algorithm, registered
 from ..networks.choice import DEFAULT_BACKBONE
 from ..settings.declared import data_settings
 from ..settings.job import Job
 from ..settings.reading import Reading
 from ..storage import comparisons
+from ..storage.upgrades.runs import keeps_no_digests
 from .preparation import Prepared, prepare
+from .recipes import Recipe, earlier_defaults
+from .run_folder import differences
 from .runs import train
-
-_RUN_NAME = re.compile(r".+-trial\d+-group\d+")
 
 
 @dataclass(frozen=True)
@@ -109,19 +112,32 @@ class Comparison:
 
     def claim_folder(self, overwrite: bool) -> None:
         """Note what the runs are made from. Raise if the folder holds runs that were made from something else."""
-        description = self.prepared.identity() | {"groups": self.groups}
-        del description["algorithm"]  # a later command may add algorithms
-        del description["data"]  # the data may have moved, and its fingerprint stands for it
         if overwrite:
             self._discard_runs()
-        else:
-            changed = comparisons.differences(self.folder, description)
-            if changed:
-                raise DaermError(
-                    f"{self.folder} holds runs that differ in {', '.join(changed)}. "
-                    "Choose another --output_dir, or pass --overwrite."
+        stored = {} if overwrite else comparisons.read_description(self.folder)
+        description = self.prepared.description() | {"groups": self.groups}
+        del description["data"]  # the data may have moved, and its digest stands for it
+        del description["algorithm"]  # a later command may add algorithms
+        # Each algorithm resolves these in its own way, so its runs are checked for them.
+        del description["hparams"]
+        del description["weights_digest"]
+        if stored:
+            self._refuse(differences(stored, description, self.prepared))
+
+        kept = self._kept_settings(stored)
+        self._refuse(self._differences_of_runs(kept))
+        comparisons.write_description(self.folder, description | {"kept": kept})
+        for algorithm in self.algorithms:
+            if kept.get(algorithm):
+                note(
+                    f"An earlier release began this comparison, so {algorithm} keeps the defaults of then: "
+                    f"{json.dumps(kept[algorithm])}. For today's, choose another --output_dir."
                 )
-        comparisons.write_description(self.folder, description)
+        if keeps_no_digests(stored) and (self.prepared.dataset.is_split or self.prepared.identity.weights):
+            warn(
+                f"The release that began {self.folder} took no digest of test rows or of weights. "
+                "If you have changed either since, its runs are stale: pass --overwrite."
+            )
 
     def run(self, launcher: str) -> None:
         """Carry out the runs that have not finished, with the launcher "parallel", "slurm" or "local"."""
@@ -137,6 +153,8 @@ class Comparison:
         left = _unfinished(jobs)
         if left:
             raise DaermError(f"{len(left)} runs have not finished. Repeat this command when they have.")
+        # A file may have been replaced while the runs were under way.
+        self._refuse(self._differences_of_runs(comparisons.read_description(self.folder).get("kept", {})))
 
     def command_for(self, job: Job) -> Command:
         """The shell command of one run, with what it needs."""
@@ -158,12 +176,54 @@ class Comparison:
         line = shlex.join(["python", *job.words(), "--output_dir", job.output_dir])
         return Command(line, Needs(memory, rows_per_step, pretraining, wants_gpu=job.device != "cpu"))
 
+    def _recipe(self, algorithm: str, kept: Mapping[str, Any]) -> Recipe:
+        return Recipe.of(self.prepared.identity.data, self.prepared.hparams_of(algorithm, kept))
+
+    def _made_runs(self) -> list[tuple[str, Recipe]]:
+        """The algorithm and the recipe of each run that has left results or a checkpoint."""
+        recipes = [(algorithm, Recipe.of_run(run)) for run, algorithm in comparisons.runs_in(self.folder).items()]
+        return [(algorithm, recipe) for algorithm, recipe in recipes if recipe is not None]
+
+    def _kept_settings(self, stored: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        """For each algorithm, the defaults that it keeps because an earlier release began the comparison."""
+        kept = dict(stored.get("kept", {}))
+        if keeps_no_digests(stored):
+            for algorithm, then in dict(self._made_runs()).items():
+                if algorithm in registered():
+                    changed = earlier_defaults(find_algorithm(algorithm), then, self._recipe(algorithm, {}))
+                    kept[algorithm] = {name: changed[name] for name in changed if name not in stored["hparams"]}
+        # An algorithm that is added later must share ERM's general defaults, or its gain would include their change.
+        for algorithm in self.algorithms:
+            stated = find_algorithm(algorithm).stated_defaults(False)
+            general = {name: value for name, value in kept.get("ERM", {}).items() if name not in stated}
+            kept[algorithm] = general | kept.get(algorithm, {})
+        given = self.prepared.job.hparams
+        return {
+            algorithm: {name: value for name, value in settings.items() if name not in given}
+            for algorithm, settings in kept.items()
+        }
+
+    def _differences_of_runs(self, kept: Mapping[str, Mapping[str, Any]]) -> list[str]:
+        """All in which the runs in the folder differ from those that would be made now, in words."""
+        recipes = {algorithm: self._recipe(algorithm, kept.get(algorithm, {})) for algorithm in self.algorithms}
+        changed = []
+        for algorithm, then in self._made_runs():
+            if algorithm in recipes:
+                changed += then.differences(recipes[algorithm], algorithm)
+        return list(dict.fromkeys(changed))
+
+    def _refuse(self, changed: list[str]) -> None:
+        if changed:
+            raise DaermError(
+                f"{self.folder} holds runs that differ in {', '.join(changed)}. "
+                "Choose another --output_dir, or pass --overwrite."
+            )
+
     def _discard_runs(self) -> None:
         """Those of other algorithms and trials go too, or a report would pool them with the new ones."""
         if (self.folder / comparisons.NAME).exists():
-            for run in self.folder.iterdir():
-                if run.is_dir() and _RUN_NAME.fullmatch(run.name):
-                    shutil.rmtree(run)
+            for run in comparisons.runs_in(self.folder):
+                shutil.rmtree(run)
 
 
 def _prepared_for_checks(shared: Job) -> Prepared:

@@ -1,12 +1,12 @@
 """From a job to its data, splits and settings. Bad input is caught here, before anything is written."""
 
-import hashlib
+import functools
 import json
 import math
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,8 @@ from ..data.checks.task import act_on, held_out_findings
 from ..data.domains import Dataset
 from ..data.feeding.stored import stored
 from ..data.files import ImageFiles
-from ..data.sources import Checking, is_named, open_checked
+from ..data.identity import Identity, data_digest, weights_digest
+from ..data.sources import Checking, is_named, open_checked, open_dataset
 from ..data.splits import Splits, find_domains
 from ..method.algorithms.base import Algorithm
 from ..method.algorithms.registry import all_settings, find_algorithm
@@ -30,7 +31,7 @@ from ..settings.declared import Settings, data_settings
 from ..settings.job import Job
 from ..settings.reading import Reading
 from ..settings.validation import validated
-from ..storage.fingerprints import bytes_digest
+from ..storage.upgrades.runs import earlier_fingerprints
 from ..storage.upgrades.settings import upgraded_hparams
 
 _DOMAINBEDS_BACKBONE_SETTINGS = {"resnet18", "resnet50_augmix", "vit", "dinov2"}
@@ -45,6 +46,7 @@ _OPTIONS_IN_RECORDS = (
     "trial_seed",
     "hparams_seed",
 )
+_SHAPING_SETTINGS = ("backbone", "image_size", "digits_as_images")
 _MOST_WORKERS = 8
 
 
@@ -83,19 +85,38 @@ class Prepared:
             **job.options(),
         }
 
-    def identity(self) -> dict[str, Any]:
-        """All in which a resumed run must equal the unfinished one."""
-        inputs = [domain.inputs for domain in self.dataset.domains]
-        paths = [path for files in inputs if isinstance(files, ImageFiles) for path in files.rows]
-        return {**self.job.identity(), "the data": self._fingerprint(), "the images": bytes_digest(paths)}
+    @functools.cached_property
+    def identity(self) -> Identity:
+        """The digests of the data and of the backbone's weights."""
+        return Identity(data_digest(self.dataset, self.job.data), weights_digest(data_settings(self.hparams)))
 
-    def _fingerprint(self) -> str:
-        digest = hashlib.sha256(json.dumps([self.dataset.names, self.dataset.classes]).encode())
+    def description(self) -> dict[str, Any]:
+        """All in which a resumed run must equal the unfinished one."""
+        return {**self.job.identity(), "data_digest": self.identity.data, "weights_digest": self.identity.weights}
+
+    def earlier_fingerprints(self) -> dict[str, str]:
+        """What an earlier release would have stored of this data."""
+        splits = []
         for split in self.splits.ins + self.splits.outs:
             inputs = split.inputs
-            content = inputs.digest(by_name=True) if isinstance(inputs, ImageFiles) else inputs.digest()
-            digest.update(content.encode() + split.labels.tobytes())
-        return digest.hexdigest()
+            digest = inputs.digest(by_name=True) if isinstance(inputs, ImageFiles) else inputs.digest()
+            splits.append((digest, split.labels))
+        paths = [path for domain in self.dataset.domains if self.dataset.has_files for path in domain.inputs.rows]
+        return earlier_fingerprints(self.dataset.names, self.dataset.classes, splits, paths)
+
+    def hparams_of(self, algorithm: str, kept: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings that this job would have with another algorithm, and with `kept` in place of some defaults."""
+        job = replace(self.job, algorithm=algorithm)
+        kind = find_algorithm(algorithm)
+        given = _given_hparams(job, kept)
+        shape = self.dataset.input_shape
+        # A class's own defaults may give the images another size.
+        own = data_settings(kind.stated_defaults(True) | given)
+        opened_with = data_settings(self.kind.stated_defaults(True) | _given_hparams(self.job, None))
+        if any(getattr(own, name) != getattr(opened_with, name) for name in _SHAPING_SETTINGS):
+            checking = Checking(skip_unreadable=True) if job.skip_unreadable else None
+            shape = open_dataset(job.data, own, Reading.among(vars(job)), checking, job.holdout_fraction).input_shape
+        return _all_hparams(kind, job, given, shape)
 
 
 def prepare(job: Job, ranks: Ranks, began_with: Mapping[str, Any] | None, quiet: bool = False) -> Prepared:

@@ -14,11 +14,13 @@ from torch import Tensor
 
 from ..core.errors import DaermError
 from ..storage.atomic import PARTIAL_SUFFIX, replacing, write_text
+from ..storage.comparisons import kept_settings
 from ..storage.locks import Lock
 from ..storage.models import MODEL_NAME
 from ..storage.tensors import read_tensors, write_tensors
-from ..storage.upgrades.runs import upgraded_identity
+from ..storage.upgrades.runs import upgraded_description
 from ..storage.upgrades.settings import upgraded_run_settings
+from .preparation import Prepared
 
 _RESULTS = ("done", "results.jsonl", MODEL_NAME, "model.pkl")
 _LOCK_SECONDS = 10  # the loader workers of a killed run hold the lock for a few seconds more
@@ -31,18 +33,18 @@ class RunFolder:
         self.path = path
         self.unfinished = path / ".unfinished"
         self._checkpoint = self.unfinished / "checkpoint.safetensors"
-        self._identity = self.unfinished / "job.json"
+        self._description = self.unfinished / "job.json"
         self._lock = Lock(path / ".lock")
 
     def refuse_results(self) -> None:
         """Raise unless the folder is new, or holds an unfinished run of ours."""
         if (self.path / "done").exists():
             raise DaermError(f"{self.path} holds a finished run. Choose another --output_dir, or pass --overwrite.")
-        if not self._identity.exists() and any((self.path / name).exists() for name in _RESULTS):
+        if not self._description.exists() and any((self.path / name).exists() for name in _RESULTS):
             raise DaermError(f"{self.path} holds another program's results. Change --output_dir, or pass --overwrite.")
 
-    def claim(self, identity: dict[str, Any], overwrite: bool) -> None:
-        """Lock the folder for the run with this identity, which any unfinished run in it must share."""
+    def claim(self, prepared: Prepared, overwrite: bool) -> None:
+        """Lock the folder for this job. Any unfinished run in it must have the same options, data and weights."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             if not self._lock.acquire(_LOCK_SECONDS):
@@ -54,15 +56,26 @@ class RunFolder:
             for name in _RESULTS:
                 (self.path / name).unlink(missing_ok=True)
         self.refuse_results()
-        if not self._checkpoint.exists():
-            write_text(self._identity, json.dumps(identity))
-            return
-        changed = self._differences(identity)
+        changed = self._differences(prepared) if self.has_checkpoint() else []
         if changed:
             raise DaermError(
                 f"{self.path} holds an unfinished run that differs in {', '.join(changed)}. Repeat its command to "
                 "continue it, choose another --output_dir, or pass --overwrite."
             )
+        write_text(self._description, json.dumps(prepared.description()))
+
+    def has_checkpoint(self) -> bool:
+        """Whether there is an unfinished run to go on from."""
+        return self._checkpoint.exists()
+
+    def recorded_settings(self) -> Mapping[str, Any] | None:
+        """The settings in the run's first record, if that can be read."""
+        try:
+            with (self.path / "results.jsonl").open() as records:
+                hparams = json.loads(records.readline())["hparams"]
+        except (OSError, ValueError, KeyError):
+            return None
+        return upgraded_run_settings({"settings": hparams}, {})
 
     def release(self) -> None:
         """Unlock the folder."""
@@ -78,11 +91,14 @@ class RunFolder:
             raise DaermError(f"{error} To start the run again, pass --overwrite.") from error
 
     def began_with(self) -> Mapping[str, Any] | None:
-        """The settings of the unfinished run, if there is one. It goes on with those, whatever the defaults are now."""
+        """The settings of the unfinished run, if there is one. It goes on with those, whatever the defaults are now.
+
+        A new run has those, if any, that its comparison keeps from an earlier release.
+        """
         _, metadata = self.load()
         if not metadata:
-            return None
-        return upgraded_run_settings(metadata, self._stored_identity() or {})
+            return kept_settings(self.path)
+        return upgraded_run_settings(metadata, self._stored_description() or {})
 
     def save(self, tensors: dict[str, Tensor], metadata: dict[str, Any]) -> None:
         """Replace the checkpoint."""
@@ -110,20 +126,32 @@ class RunFolder:
         for leftover in [*self.path.glob(f".*{PARTIAL_SUFFIX}"), self._lock.path]:
             leftover.unlink(missing_ok=True)
 
-    def _stored_identity(self) -> dict[str, Any] | None:
+    def _stored_description(self) -> dict[str, Any] | None:
         try:
-            return json.loads(self._identity.read_bytes())
+            return json.loads(self._description.read_bytes())
         except (OSError, ValueError):
             return None
 
-    def _differences(self, identity: dict[str, Any]) -> list[str]:
-        """The parts of the stored identity that this one does not share."""
-        stored = self._stored_identity()
+    def _differences(self, prepared: Prepared) -> list[str]:
+        """All in which this job differs from the unfinished one, in words."""
+        stored = self._stored_description()
         if stored is None:
-            return [f"its {self._identity.name}, which cannot be read"]
-        now = json.loads(json.dumps(identity))
-        stored = upgraded_identity(stored, now)
+            return [f"its {self._description.name}, which cannot be read"]
+        now = prepared.description()
         for job in (now, stored):
-            # The data may be spelt another way, or may have moved. Its digest shows whether it is the same.
+            # The data may be spelt another way, or may have moved. Its name must stay, since the records have it.
             job["data"] = Path(str(job.get("data"))).resolve().name
-        return [name for name, value in now.items() if stored[name] != value]
+        return differences(stored, now, prepared)
+
+
+def differences(stored: Mapping[str, Any], description: Mapping[str, Any], prepared: Prepared) -> list[str]:
+    """The entries of a job's `description` that had another value in the `stored` one, in words."""
+    now = json.loads(json.dumps(description))
+    then = upgraded_description(stored, now, prepared.earlier_fingerprints)
+    words = {"data_digest": "the data", "weights_digest": weights_in_words(prepared.hparams)}
+    return [words.get(name, name) for name, value in now.items() if then[name] != value]
+
+
+def weights_in_words(settings: Mapping[str, Any]) -> str:
+    """What a message calls the weights that these settings name."""
+    return f"the weights in {settings.get('backbone_weights') or settings.get('backbone')}"

@@ -39,9 +39,9 @@ def train(job: Job, quiet: bool = False) -> Record | None:
             prepared = prepare(job, ranks, began_with, quiet)
             # The loop is built first, so that a network that cannot be built leaves the folder untouched.
             loop = Loop(prepared, device, FolderJournal(folder, prepared, ranks, quiet), ranks, quiet)
-            ranks.on_first(lambda: folder.claim(prepared.identity(), job.overwrite))
+            ranks.on_first(lambda: folder.claim(prepared, job.overwrite))
             if ranks.rank == 0:
-                write_provenance(folder.path, _command_words(job, ranks), device)
+                write_provenance(folder.path, _command_words(job, ranks), device, _made_from(prepared))
             log = loop.run()
             if ranks.rank != 0:
                 return None
@@ -50,6 +50,15 @@ def train(job: Job, quiet: bool = False) -> Record | None:
             return log.best
     finally:
         folder.release()
+
+
+def _made_from(prepared: Prepared) -> dict[str, Any]:
+    hparams = prepared.hparams
+    return {
+        "identity": dataclasses.asdict(prepared.identity),
+        "sources": {"data": prepared.job.data, "weights": hparams["backbone_weights"] or hparams["backbone"]},
+        "settings": hparams,
+    }
 
 
 def _command_words(job: Job, ranks: Ranks) -> list[str]:

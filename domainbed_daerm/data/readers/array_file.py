@@ -16,7 +16,7 @@ from ..names import ordered, refuse_blanks, respelt, tidy
 from ..preprocessing import Preprocessing
 from .unused import warn_of_unused_sites
 
-FORMAT_VERSION = 2  # of the header that `write_arrays` adds
+FORMAT_VERSION = 3  # of the header that `write_arrays` adds
 
 # For each role, the names of the arrays that may play it, in the order of preference.
 _NAMES = {

@@ -40,6 +40,13 @@ def statistics_of(name: str) -> Statistics:
     return tuple(config.mean), tuple(config.std)
 
 
+def weights_file(name: str, weights: str | None) -> str | None:
+    """The file that the model is loaded from, or None if timm downloads its weights by their name."""
+    if weights is None and name.startswith((FOLDER, HUB)):
+        return str(_published_file(name, *_WEIGHTS_FILES))
+    return weights
+
+
 def create(
     name: str, shape: tuple[int, ...], published: Published | None, weights: str | None, with_weights: bool
 ) -> nn.Module:
@@ -59,8 +66,7 @@ def create(
     build = _builder(name, shape, published)
     if not with_weights:
         return build(None)
-    if weights is None and name.startswith((FOLDER, HUB)):
-        weights = str(_published_file(name, *_WEIGHTS_FILES))
+    weights = weights_file(name, weights)
     if weights is not None:
         return _from_checkpoint(Checkpoint(weights), build, name)
     try:

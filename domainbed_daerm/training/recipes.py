@@ -1,0 +1,73 @@
+"""The data, weights and settings of a comparison's runs: those that were made, and those that would be made now."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..data.identity import Identity, differ, weights_digest
+from ..method.algorithms.base import Algorithm
+from ..networks.backbones import with_backbone_config
+from ..settings.declared import DECLARED, data_settings
+from ..storage.provenance import read_provenance
+from .run_folder import RunFolder, weights_in_words
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What one algorithm's runs are made from. `settings` has the value of every setting, given or not."""
+
+    identity: Identity
+    settings: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, data: str | None, settings: Mapping[str, Any]) -> "Recipe":
+        """The recipe of a run that would start now, on the data with this digest."""
+        identity = Identity(data, weights_digest(data_settings(settings)))
+        return cls(identity, json.loads(json.dumps(settings)))
+
+    @classmethod
+    def of_run(cls, run: Path) -> "Recipe | None":
+        """The recipe of the run in this folder, or None if it has left nothing that would be used again."""
+        folder = RunFolder(run)
+        is_done = (run / "done").exists()
+        if not is_done and not folder.has_checkpoint():
+            return None
+        provenance = read_provenance(run)
+        settings = provenance["settings"] or (folder.recorded_settings() if is_done else folder.began_with())
+        return cls(Identity(**provenance["identity"]), settings or {})
+
+    def other_settings(self, now: "Recipe") -> dict[str, Any]:
+        """This recipe's values of the settings that have another one `now`."""
+        # A setting of ours that is missing came later than the run, and its default changed nothing.
+        names = [name for name in now.settings if name in self.settings or name not in DECLARED]
+        if self.identity.weights and now.identity.weights:  # the digests tell, wherever the files lie
+            names = [name for name in names if name not in ("backbone_weights", "backbone_config")]
+        if not (self.settings.get("backbone_config") and now.settings.get("backbone_config")):
+            names = [name for name in names if name != "backbone_config"]  # it is looked up unless it is given
+        return {name: self.settings.get(name) for name in names if self.settings.get(name) != now.settings[name]}
+
+    def differences(self, now: "Recipe", algorithm: str) -> list[str]:
+        """All that has changed since a run of `algorithm` was made from this recipe, in words."""
+        changed = []
+        if differ(self.identity.data, now.identity.data):
+            changed.append("the data")
+        if differ(self.identity.weights, now.identity.weights):
+            changed.append(weights_in_words(now.settings))
+        for name, value in self.other_settings(now).items():
+            changed.append(f"{algorithm}'s {name} (then {json.dumps(value)}, now {json.dumps(now.settings[name])})")
+        return changed
+
+
+def earlier_defaults(kind: type[Algorithm], then: Recipe, now: Recipe) -> dict[str, Any]:
+    """The defaults that our own algorithm had when an earlier release made a run, where today's are others.
+
+    A user's class has none: its defaults may have been changed on purpose.
+    """
+    if not kind.__module__.startswith("domainbed_daerm."):
+        return {}
+    changed = then.other_settings(now)
+    if then.settings.get("backbone_config") == {} and with_backbone_config(data_settings(now.settings)).backbone_config:
+        changed["backbone_config"] = {}
+    return changed
