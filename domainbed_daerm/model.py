@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from .core.devices import device_of
 from .core.errors import DaermError, warn
 from .core.seeding import seeded
+from .data.column_transform import ColumnTransform
 from .data.feeding.support import Support
 from .data.files import ImageFiles
 from .data.inputs import Inputs
-from .data.intake import Intake, Picture
+from .data.intake import Intake, Picture, is_frame
 from .data.preprocessing import Preprocessing
 from .method.algorithms.registry import find_algorithm
 from .method.predictor import Predictor
@@ -80,9 +81,11 @@ class Model(nn.Module):
         super().__init__()
         self.algorithm = stored.algorithm
         self.classes = stored.classes
-        self.input_shape = stored.input_shape
         self.domains = stored.domains
-        self.intake = Intake(stored.input_shape, Preprocessing.from_json(stored.preprocessing), stored.input_size)
+        preprocessing = Preprocessing.from_json(stored.preprocessing)
+        transform = ColumnTransform.from_json(stored.transform)
+        self.intake = Intake(stored.input_shape, preprocessing, stored.input_size, transform)
+        self.input_shape = self.intake.input_shape
 
         kind = find_algorithm(stored.algorithm)
         kind.refuse_own("predict")
@@ -90,7 +93,7 @@ class Model(nn.Module):
         hparams = {name: value for name, value in stored.settings.items() if name in relevant} | _FOR_PREDICTING
         # The layers' first weights are thrown away, so they must neither be downloaded nor move the caller's seed.
         with seeded(0), without_weights():
-            self.trained = kind(self.input_shape, len(self.classes), len(self.domains), hparams)
+            self.trained = kind(stored.input_shape, len(self.classes), len(self.domains), hparams)
         self.trained.load_state_dict({**stored.tensors, "_extra_state": self.trained.get_extra_state()})
         self.eval()
 
@@ -105,9 +108,10 @@ class Model(nn.Module):
 
         Parameters
         ----------
-        unlabelled : tensor, folder, image paths, PIL images or loader
-            Inputs of that domain. Tensors are taken as already preprocessed. A loader may give batches or pairs of a
-            batch and its labels, which are ignored. The source is read once, a batch at a time.
+        unlabelled : tensor, DataFrame, folder, image paths, PIL images or loader
+            Inputs of that domain. Tensors of images are taken as already preprocessed, and vectors are in the units
+            of the training data. A loader may give batches or pairs of a batch and its labels, which are ignored.
+            The source is read once, a batch at a time.
 
         Returns
         -------
@@ -115,7 +119,7 @@ class Model(nn.Module):
             A plain module from a batch of inputs to their logits. Its attribute `prototype` has `mean`, `count` and
             `radius()`, and is None for an algorithm without prototypes.
         """
-        support = Support(self.intake.batches(unlabelled, self.device))
+        support = Support(map(self.intake.for_network, self.intake.batches(unlabelled, self.device)))
         if self.trained.overrides("adapt"):
             support = support.sample(self.trained.settings.proto_points, like=next(self.trained.network.parameters()))
         adapted = self.trained.adapt(support)
@@ -131,17 +135,19 @@ class Model(nn.Module):
         return self._plain(self.trained.unadapted())
 
     def preprocess(self, paths: Picture | Sequence[Picture]) -> Tensor:
-        """Prepare images as in training.
+        """Prepare images as in training, or a table's rows for the module that `adapt` gives.
 
         Parameters
         ----------
-        paths : path, folder, PIL image, or sequence of paths or images
+        paths : path, folder, PIL image, sequence of paths or images, or DataFrame
 
         Returns
         -------
         Tensor
             One batch of inputs, on the model's device.
         """
+        if is_frame(paths):
+            return self.intake.from_frame(paths).to(self.device)
         return self.intake.from_pictures(paths, self.device)
 
     def read(self, inputs: Inputs, label: str) -> Iterator[Tensor]:
@@ -154,7 +160,11 @@ class Model(nn.Module):
         description = preprocessing.described() if preprocessing else None
         if not isinstance(inputs, ImageFiles):
             takes_features = preprocessing is not None and preprocessing.backbone is not None
-            return adapted, next(self.read(inputs, "")), None if takes_features else description
+            if self.intake.transform:
+                description = self.intake.transform.described()
+            elif takes_features:
+                description = None
+            return adapted, next(self.read(inputs, "")), description
         example = self.intake.pixels(list(inputs.rows), self.device)
         backbone = self.intake.frozen_backbone(self.device)
         whole = adapted if backbone is None else nn.Sequential(backbone.network, adapted).eval()
@@ -166,6 +176,7 @@ class Model(nn.Module):
 
     def _plain(self, adapted: Callable[[Tensor], Tensor]) -> nn.Module:
         plain: Any = adapted.folded() if isinstance(adapted, Predictor) else _Function(adapted, self.trained)
+        plain = self.intake.taking_raw_inputs(plain, self.device)
         prototype = adapted.code.prototype if isinstance(adapted, Predictor) else None
         plain.prototype = prototype and dataclasses.replace(prototype, mean=prototype.mean.to(self.device))
         return plain.to(memory_format=torch.channels_last).requires_grad_(False).eval()

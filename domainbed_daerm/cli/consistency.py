@@ -9,6 +9,7 @@ from ..core.errors import DaermError
 from .common import add_device, add_root, add_splits, path, positive, refuse_run_file
 
 if TYPE_CHECKING:
+    from ..data.intake import Intake
     from ..evaluation.consistency import HeldOut
 
 
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     for option in ("root", "splits"):
         if getattr(args, option):
             record["args"][option] = getattr(args, option)
-    results = consistency(model.trained, _held_out(record, args.data), args.repeats)
+    results = consistency(model.trained, _held_out(record, args.data, model.intake), args.repeats)
 
     rows = []
     for result in results.itertuples():
@@ -52,11 +53,12 @@ def run(args: argparse.Namespace) -> None:
     print(f"Saved {plot_consistency(results, args.plot or args.folder / 'consistency.png')}.")
 
 
-def _held_out(record: dict[str, Any], moved_data: str | None) -> list[HeldOut]:
+def _held_out(record: dict[str, Any], moved_data: str | None, intake: Intake) -> list[HeldOut]:
     """The domains that the run of this record did not train on, split as they were then."""
     from ..data.checks.summary import summary
     from ..data.sources import is_named, open_dataset
     from ..data.splits import Splits
+    from ..data.standardizing import transformed
     from ..evaluation.consistency import HeldOut
     from ..evaluation.scoring import with_labels
     from ..plugin.rebuilding import held_out_domains
@@ -75,6 +77,8 @@ def _held_out(record: dict[str, Any], moved_data: str | None) -> list[HeldOut]:
     print(summary(dataset))
     if dataset.names != args.get("env_names", dataset.names):
         raise DaermError(f"The run had the domains {args['env_names']}; this data has {dataset.names}. Check --data.")
+    if intake.transform:
+        dataset = transformed(dataset, intake.transform)
     validation = args.get("val_envs", [])
     test = [env for env in args["test_envs"] if env not in validation]
     splits = Splits.of(dataset, validation, test, args["holdout_fraction"], args["trial_seed"])

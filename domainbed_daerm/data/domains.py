@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..settings.reading import Reading
+from .column_transform import ColumnTransform
+from .columns import Columns
 from .files import ImageFiles
 from .inputs import Inputs
 from .preprocessing import Preprocessing
@@ -63,6 +65,10 @@ class Dataset:
         The pairs of domains that the checks found alike, and let pass.
     has_repeats
         Whether equal arrays stand for one image that a manifest listed several times.
+    columns
+        Those of a table of features.
+    transform
+        What a job has fitted to its training rows, and the inputs now pass through. Data as it was read has none.
     """
 
     domains: list[Domain]
@@ -75,6 +81,8 @@ class Dataset:
     skipped: list[str] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
     has_repeats: bool = False
+    columns: Columns | None = None
+    transform: ColumnTransform | None = None
 
     @property
     def names(self) -> list[str]:

@@ -1,7 +1,9 @@
 """Turns what users give a trained model, from tensors to folders of images, into batches of its inputs."""
 
+import copy
 import itertools
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,11 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core.errors import DaermError, warn
 from ..core.progress import progress
 from ..settings.reading import Reading
+from .column_transform import ColumnLayer, ColumnTransform
+from .columns import Columns
 from .features import FrozenBackbone
 from .files import ImageFiles
 from .images import open_image, upright_rgb
@@ -39,16 +43,55 @@ class Intake:
         How an image becomes such an input, if the model was trained on images or on their features.
     input_size : float or None
         The root mean square of the training inputs, if it is known.
+    transform : ColumnTransform or None
+        How a raw vector becomes an input of the network. Every batch that is given out is still raw, as adapted
+        modules take it, and the attribute `input_shape` is then that of a raw vector.
     """
 
-    def __init__(self, input_shape: tuple[int, ...], preprocessing: Preprocessing | None, input_size: float | None):
-        self.input_shape = input_shape
+    def __init__(
+        self,
+        input_shape: tuple[int, ...],
+        preprocessing: Preprocessing | None,
+        input_size: float | None,
+        transform: ColumnTransform | None = None,
+    ) -> None:
+        self.input_shape = transform.raw_shape if transform else input_shape
+        self.transform = transform
+        self._layer = ColumnLayer(transform) if transform else None
         self.preprocessing = preprocessing
         self.input_size = input_size
         self._backbone: FrozenBackbone | None = None
 
+    @property
+    def columns(self) -> Columns | None:
+        """Those of the table that the model was trained on, if it was."""
+        return self.transform.columns if self.transform else None
+
+    def for_network(self, x: Tensor) -> Tensor:
+        """A batch as the network saw its inputs in training."""
+        return x if self._layer is None else self._layer.to(x.device)(x)
+
+    def taking_raw_inputs(self, network: nn.Module, device: torch.device) -> nn.Module:
+        """`network` as a module that takes the batches that are given out here."""
+        if self._layer is None:
+            return network
+        return nn.Sequential(copy.deepcopy(self._layer).to(device), network)
+
+    def from_frame(self, frame: Any) -> Tensor:
+        """A DataFrame as one batch. Its columns go by name, or by position if the model was trained on an array."""
+        from .readers.frames import rows_of_frame  # pandas is slow to import.
+
+        if self.columns is not None:
+            return rows_of_frame(frame, self.columns)
+        x = self.checked(rows_of_frame(frame, Columns([str(name).strip() for name in frame.columns])))
+        if x.isnan().any():
+            raise DaermError("This model was trained on arrays, which have no missing cells. Fill in the table's.")
+        return x
+
     def batches(self, source: Any, device: torch.device) -> Iterator[Tensor]:
         """The inputs of any source that `Model.adapt` takes, a batch at a time."""
+        if is_frame(source):
+            source = self.from_frame(source)
         is_first_tensor = True
         for are_pictures, items in itertools.groupby(_unlabelled_items(source), _is_picture):
             if are_pictures:
@@ -128,6 +171,7 @@ class Intake:
         """What to say if `x` is plainly on another scale than the training inputs were."""
         if x.numel() < _VALUES_TO_JUDGE_A_SCALE:
             return None
+        x = self.for_network(x)
         low = float(x.min())
         high = float(x.max())
         size = float(x.double().square().mean().sqrt())
@@ -142,10 +186,20 @@ class Intake:
             trained_on = f"values of about {usual_size:.3g} in size"
         else:
             return None
+        if self.transform and self.transform.deviations is not None:
+            return (
+                f"Standardised as the training inputs were, these run from {low:.3g} to {high:.3g}, and those had "
+                f"{trained_on}. Give them in the units of the training data."
+            )
         return (
             f"These inputs run from {low:.3g} to {high:.3g}, but the model was trained on {trained_on}. Scale them as "
             "in training. Images as uint8 are divided by 255 on reading; floats are taken as they are."
         )
+
+
+def is_frame(source: Any) -> bool:
+    """Whether it is a pandas DataFrame. If nobody has imported pandas, it cannot be."""
+    return "pandas" in sys.modules and isinstance(source, sys.modules["pandas"].DataFrame)
 
 
 def _unlabelled_items(source: Any) -> Iterator[Any]:

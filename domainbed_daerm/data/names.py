@@ -26,8 +26,8 @@ _WORD_ENDING = re.compile(r"(?<=...)(set|data)$")  # as in `trainset` and `testd
 _SEPARATORS = "_-. "
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")  # Text that was copied from a terminal may hold these, unseen.
 
-_BLANKS = {"", "nan", "NaN", "NAN", "<NA>", "#N/A", "N/A", "n/a", "NULL", "#VALUE!", "#REF!"}
-_BLANKS_AMONG_NUMBERS = {"NA", "na", "None", "none", "null", "?", "-", "."}  # Among words, these may be real names.
+BLANKS = {"", "nan", "NaN", "NAN", "<NA>", "#N/A", "N/A", "n/a", "NULL", "#VALUE!", "#REF!"}
+BLANKS_AMONG_NUMBERS = {"NA", "na", "None", "none", "null", "?", "-", "."}  # Among words, these may be real names.
 
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?")
@@ -104,9 +104,9 @@ def refuse_blanks(column: Sequence[str], role: str, where: Callable[[int], str],
     `role` is what the column holds, and `where` says for a row's number where the user can find that row.
     """
     counts = Counter(column)
-    real_names = counts.keys() - _BLANKS - _BLANKS_AMONG_NUMBERS
+    real_names = counts.keys() - BLANKS - BLANKS_AMONG_NUMBERS
     are_numbers = len(real_names) > 1 and all(_PLAIN_NUMBER.fullmatch(name) for name in real_names)
-    blanks = counts.keys() - real_names if are_numbers else counts.keys() & _BLANKS
+    blanks = counts.keys() - real_names if are_numbers else counts.keys() & BLANKS
     if not blanks:
         return
     blank_rows = sum(counts[name] for name in blanks)

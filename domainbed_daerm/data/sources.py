@@ -117,7 +117,7 @@ def open_dataset(
     if reading.skip_small_domains:
         dataset = without_small_domains(dataset, holdout)
     if reading.allow_suspect:
-        dataset = dataclasses.replace(dataset, reading=reading)
+        dataset = dataclasses.replace(dataset, reading=dataclasses.replace(dataset.reading, allow_suspect=True))
     return dataset
 
 

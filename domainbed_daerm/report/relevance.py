@@ -9,6 +9,7 @@ from typing import Any
 
 from ..method.algorithms.registry import all_settings, registered
 from ..settings.declared import ADAPTIVE, DECLARED, LOOP, names_in
+from ..storage.models import TRANSFORM_KEY
 from .runs import Run
 
 _ADVERSARIAL = "lambda d_steps_per_g_step grad_penalty beta1 lr_g lr_d weight_decay_g weight_decay_d"
@@ -102,12 +103,20 @@ def _ignored_by_algorithm(run: Run) -> set[str]:
 def _ignored_by_network(run: Run) -> set[str]:
     of_unused_mlp = set() if run.algorithm in _WITH_MLP_DISCRIMINATOR else _OF_MLP
     if run.hparams.get("backbone"):
-        return {"vit"} | _OF_VIT | _CHOOSE_RESNET | of_unused_mlp
+        return {"vit", "standardize"} | _OF_VIT | _CHOOSE_RESNET | of_unused_mlp
     if _is_trained_from_scratch(run):
-        return {"vit"} | _OF_VIT | _CHOOSE_RESNET | _OF_RESNET
+        of_vectors = {"standardize"} if _has_small_images(run) else set()
+        return {"vit"} | _OF_VIT | _CHOOSE_RESNET | _OF_RESNET | of_vectors
     if run.hparams.get("vit"):
-        return _CHOOSE_RESNET | _OF_RESNET
-    return _OF_VIT
+        return {"standardize"} | _CHOOSE_RESNET | _OF_RESNET
+    return {"standardize"} | _OF_VIT
+
+
+def _has_small_images(run: Run) -> bool:
+    """For a run that is trained from scratch. The records tell only for the built-in datasets."""
+    if run.args["dataset"] == "RotatedDigits":
+        return bool(run.hparams.get("digits_as_images"))
+    return run.args["dataset"] in _SMALL_DATASETS
 
 
 def _is_trained_from_scratch(run: Run) -> bool:
@@ -123,7 +132,7 @@ def _is_trained_from_scratch(run: Run) -> bool:
 
 def _switched_off(hparams: Mapping[str, Any]) -> set[str]:
     """The details of a step that another setting has turned off."""
-    ignored = {"discriminator_only"}  # the plugin's own note of DANN's draws
+    ignored = {"discriminator_only", TRANSFORM_KEY}  # the plugin's own notes
     if hparams.get("proto_steps") == 0 and hparams.get("proto_source") != "mean":
         ignored |= _OF_PRETRAINING
     if hparams.get("weight_average") is False:

@@ -121,6 +121,7 @@ class Settings:
     backbone_config: dict | None = _any_job(None, "What its publisher says; null: look it up.")  # noqa: RUF009
     image_size: int | None = _any_job(None, "Side to which your images are resized; null: by size.", ge=8, le=1024)
     normalise_all: bool = _any_job(True, "Normalise all images for a pretrained network; false: only large RGB ones.")
+    standardize: bool | None = _any_job(None, "Give each column of vectors mean 0 and deviation 1; null: if needed.")
     digits_as_images: bool = _any_job(False, "RotatedDigits as 28x28 images, not vectors.")
     eval_train_points: int | None = _any_job(None, "Score only this many of a training `in` split; null: all.", ge=1)
 

@@ -1,11 +1,11 @@
 """How DATA is to be read. An added dataset and a run's records keep this."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import DaermError, choices_hint, warn
+from ..core.errors import DaermError, choices_hint, few, warn
 from .validation import declarations, declare
 
 SPLITS = ("train", "val", "test")
@@ -28,6 +28,8 @@ class Reading:
         The role of each folder level. By default it is worked out.
     columns
         Pairs of a role and the column or array that plays it.
+    drop
+        The columns of a table that are no features, with commas between them.
     encoding
         That of a manifest or list that is not Unicode.
     splits
@@ -46,12 +48,15 @@ class Reading:
         Take `1` and `1.0` for two names.
     bands_come_first
         Never take a last axis of more than four entries for the channels.
+    keep_scale
+        Standardise vectors only if the setting `standardize` is true.
 
-    The last four have no flag. They let an added dataset keep the reading that its results were made with.
+    The last five have no flag. They let an added dataset keep the reading that its results were made with.
     """
 
     layout: str | None = declare(None, "Such as domain/split/class.")
     columns: str | None = declare(None, "Such as path=filename,label=y,domain=location.")
+    drop: str | None = declare(None, "Such as id,date.")
     encoding: str | None = None
     splits: str | None = declare(None, "Such as 0=train,1=val,2=test.")
     root: str | None = declare(None, "The folder from which the paths of a manifest or list start.")
@@ -61,6 +66,7 @@ class Reading:
     ignore_split_column: bool = False
     keep_number_spellings: bool = False
     bands_come_first: bool = False
+    keep_scale: bool = False
 
     def __post_init__(self) -> None:
         self._check_layout()
@@ -92,6 +98,18 @@ class Reading:
                 raise DaermError(f"--columns takes pairs of a role and a column, like label=y, not {pair!r}. {hint}")
             named[role] = name.strip()
         return named
+
+    def dropped_among(self, names: Sequence[str], table: str) -> set[str]:
+        """Those of the column `names` of `table` that `drop` asks to leave out. Case counts only where it must."""
+        if self.drop in names:  # Its name may hold a comma.
+            return {self.drop}
+        dropped = set()
+        for item in _items(self.drop):
+            matches = [item] if item in names else [name for name in names if name.casefold() == item.casefold()]
+            if not matches:
+                raise DaermError(f"--drop names {item!r}, which is no feature of {table}. Those are {few(names, 30)}.")
+            dropped.update(matches)
+        return dropped
 
     def split_codes(self) -> dict[str, str]:
         """The name in SPLITS that `splits` gives to each code."""

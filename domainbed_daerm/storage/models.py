@@ -17,6 +17,8 @@ from .upgrades.settings import upgraded_hparams
 from .upgrades.states import upgrade_state
 
 MODEL_NAME = "model.safetensors"
+# A model.pkl of DomainBed's own algorithms has no place for anything of ours but its hparams.
+TRANSFORM_KEY = "column_transform"
 _PICKLE_SUFFIXES = (".pkl", ".pt", ".pth")
 _ONLY_FOR_TRAINING = ("average.", "encoder.redraws.", "_extra_state")
 
@@ -33,6 +35,7 @@ class StoredModel:
     settings: dict[str, Any]
     tensors: dict[str, Tensor]  # the part of the algorithm's state that predicts
     input_size: float | None = None  # the training inputs' root mean square
+    transform: dict[str, Any] | None = None  # from a raw vector to an input of `input_shape`, if they differ
 
 
 def predicting_part(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -114,6 +117,7 @@ def _from_domainbed(saved: dict[str, Any], path: Path) -> StoredModel:
         settings=hparams,
         tensors=tensors,
         input_size=status.input_size,
+        transform=hparams.pop(TRANSFORM_KEY, None),
     )
 
 

@@ -10,9 +10,11 @@ from ..core.devices import choose_device, read_back
 from ..core.progress import progress, say
 from ..core.ranks import ALONE, Ranks
 from ..core.seeding import seeded
+from ..data.column_transform import as_json
 from ..data.domains import Dataset
 from ..data.feeding.feed import Feed
 from ..data.inputs import typical_size
+from ..data.standardizing import described_transform
 from ..method.driver import Driver
 from ..method.steps import Sampler
 from ..model import Model
@@ -78,6 +80,8 @@ class Loop:
             self._say(f"{self.algorithm.name} builds a backbone of its own.")
         else:
             self._say(described_network(self.algorithm.input_shape, self.algorithm.settings))
+        if self.prepared.dataset.transform:
+            self._say(described_transform(self.prepared.dataset.transform))
         self._start()
         self.journal.restore_optimizers(self.algorithm)
         self._train()
@@ -170,6 +174,7 @@ class Loop:
             settings=self.algorithm.all_hparams(),
             tensors=predicting_part(self.algorithm.state_dict()),
             input_size=self.input_size,
+            transform=as_json(dataset.transform),
         )
 
     def _say(self, message: str) -> None:

@@ -24,6 +24,7 @@ from ..data.files import ImageFiles
 from ..data.identity import Identity, data_digest, weights_digest
 from ..data.sources import Checking, is_named, open_checked, open_dataset
 from ..data.splits import Splits, find_domains
+from ..data.standardizing import standardized
 from ..method.algorithms.base import Algorithm
 from ..method.algorithms.registry import all_settings, find_algorithm
 from ..networks.choice import DEFAULT_BACKBONE
@@ -162,6 +163,9 @@ def prepare_on(
 
     hparams = _all_hparams(kind, job, _given_hparams(job, began_with), dataset.input_shape)
     settings = Settings.read(hparams)
+    dataset = standardized(dataset, [splits.ins[env] for env in splits.train], settings.standardize)
+    if dataset.transform:
+        splits = Splits.of(dataset, validation, test, job.holdout_fraction, job.trial_seed)
     domains_per_step = min(settings.domains_per_step or len(splits.train), len(splits.train))
     rows_per_step = settings.batch_size * domains_per_step
     _check_step_size(rows_per_step, dataset.input_shape, ranks)
@@ -241,4 +245,4 @@ def _dataset_name(data: str) -> str:
         return data
     path = Path(data).resolve()
     name = path.parent.name if "*" in path.name else path.name
-    return re.sub(r"\.(npz|csv|tsv|txt)$", "", name, flags=re.IGNORECASE)
+    return re.sub(r"\.(npz|csv|tsv|txt|parquet)$", "", name, flags=re.IGNORECASE)

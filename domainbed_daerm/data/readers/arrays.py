@@ -17,8 +17,8 @@ from ..preprocessing import Preprocessing
 from .array_file import FORMAT_VERSION, ArrayFile
 from .split_column import splits_from
 
-_VECTOR_STEPS = 1001
-_VECTOR_CHECKPOINT_FREQ = 100
+VECTOR_STEPS = 1001
+VECTOR_CHECKPOINT_FREQ = 100
 
 
 def read_arrays(path: Path, settings: Settings, reading: Reading, needs_domain: bool = True) -> Dataset:
@@ -65,7 +65,7 @@ def dataset_of_arrays(file: ArrayFile, settings: Settings) -> Dataset:
 
     dataset = Dataset(domains, classes, shape, preprocessing, has_repeats=has_repeats)
     if len(shape) == 1:
-        return dataclasses.replace(dataset, steps=_VECTOR_STEPS, checkpoint_freq=_VECTOR_CHECKPOINT_FREQ)
+        return dataclasses.replace(dataset, steps=VECTOR_STEPS, checkpoint_freq=VECTOR_CHECKPOINT_FREQ)
     return dataset
 
 

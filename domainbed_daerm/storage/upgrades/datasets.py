@@ -19,6 +19,8 @@ def upgraded_entry(stored: dict[str, Any]) -> dict[str, Any]:
     if stored["version"] == 1:
         fields["classes"] = []
         fields["reading"] = dict(_READING_OF_VERSION_1)
+    if stored["version"] <= 2:  # Those releases took vectors on whatever scale they had.
+        fields["reading"] = {**fields.get("reading", {}), "keep_scale": True}
     return fields
 
 

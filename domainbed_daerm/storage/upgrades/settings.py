@@ -60,7 +60,8 @@ def upgraded_hparams(hparams: Mapping[str, Any]) -> Mapping[str, Any]:
 def upgraded_run_settings(checkpoint: Mapping[str, Any], job: Mapping[str, Any]) -> Mapping[str, Any]:
     """The settings with which an unfinished run began, from its checkpoint's metadata and its stored job."""
     # Before `backbone_config`, a backbone had timm's statistics for its name, whatever lay beside its weights.
-    return {"backbone_config": {}, **_stored_run_settings(checkpoint, job)}
+    # Before `standardize`, vectors kept their scale.
+    return {"backbone_config": {}, "standardize": False, **_stored_run_settings(checkpoint, job)}
 
 
 def _stored_run_settings(checkpoint: Mapping[str, Any], job: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -1,0 +1,137 @@
+"""From vectors in their own units to a network's inputs: fill missing cells, standardise, and expand categories."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .columns import Columns
+from .inputs import Inputs
+
+
+@dataclass(frozen=True)
+class ColumnTransform:
+    """What was fitted to the columns of the training rows. Model files store this.
+
+    Parameters
+    ----------
+    means
+        That of each column of numbers. It stands in for a missing cell.
+    deviations
+        Their standard deviations, or None if the numbers keep their scale.
+    columns
+        Those of a table, with only the categories that the training rows have. An array has none.
+    """
+
+    means: list[float]
+    deviations: list[float] | None
+    columns: Columns | None
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any] | None) -> "ColumnTransform | None":
+        """The inverse of `dataclasses.asdict`. None stays None."""
+        if stored is None:
+            return None
+        columns = Columns(**stored["columns"]) if stored["columns"] else None
+        return cls(stored["means"], stored["deviations"], columns)
+
+    @property
+    def raw_shape(self) -> tuple[int]:
+        """The shape of one row before the transform."""
+        return (len(self.columns.names if self.columns else self.means),)
+
+    @property
+    def network_shape(self) -> tuple[int]:
+        """The shape of one row after it: the numbers, and then an indicator for each category."""
+        categories = self.columns.categories.values() if self.columns else ()
+        return (len(self.means) + sum(map(len, categories)),)
+
+    def described(self) -> dict[str, Any]:
+        """What an export takes, for a reader who does not have this package."""
+        steps = ["give float32 values in their own units, as in training; the model does any scaling itself"]
+        if self.columns is None:
+            return {"steps": steps}
+        steps += [
+            "give one value for each of `columns`, in that order",
+            "for a column in `categories`, give the place of the cell's text in its list, counted from 0",
+            "give NaN for a missing cell, and for a category that is not listed",
+        ]
+        return {"steps": steps, "columns": self.columns.names, "categories": self.columns.categories}
+
+
+class ColumnLayer(nn.Module):
+    """A `ColumnTransform` as a module from raw rows to the network's inputs.
+
+    Parameters
+    ----------
+    transform
+    coded_as
+        The columns by which the rows number their categories, if those are not the transform's own.
+    """
+
+    number_places: Tensor
+    category_places: Tensor
+    category_codes: Tensor
+    means: Tensor
+    factors: Tensor | None
+
+    def __init__(self, transform: ColumnTransform, coded_as: Columns | None = None) -> None:
+        super().__init__()
+        columns = transform.columns
+        number_places = columns.number_places if columns else range(len(transform.means))
+        indicators = list(_indicators(columns, coded_as or columns)) if columns else []
+        self.register_buffer("number_places", torch.tensor(number_places, dtype=torch.int64))
+        self.register_buffer("category_places", torch.tensor([place for place, _ in indicators], dtype=torch.int64))
+        self.register_buffer("category_codes", torch.tensor([code for _, code in indicators], dtype=torch.float32))
+        self.register_buffer("means", torch.tensor(transform.means, dtype=torch.float32))
+        self.register_buffer("factors", _factors(transform.deviations))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The inputs. A category that is missing or unknown sets none of its column's indicators."""
+        x = x.to(self.means.dtype)
+        has_categories = len(self.number_places) < x.shape[1]
+        numbers = x.index_select(1, self.number_places) if has_categories else x
+        numbers = torch.where(numbers.isnan(), self.means, numbers)
+        if self.factors is not None:
+            numbers = (numbers - self.means) * self.factors
+        if not has_categories:
+            return numbers
+        indicators = x.index_select(1, self.category_places) == self.category_codes
+        return torch.cat([numbers, indicators.to(numbers.dtype)], dim=1)
+
+
+def _indicators(known: Columns, coded_as: Columns) -> Iterator[tuple[int, int]]:
+    """For each known category, the place of its column and the value that stands for it."""
+    for place, name in enumerate(known.names):
+        code_of = {category: code for code, category in enumerate(coded_as.categories.get(name, []))}
+        for category in known.categories.get(name, []):
+            yield place, code_of.get(category, -1)
+
+
+def _factors(deviations: Sequence[float] | None) -> Tensor | None:
+    """A column that never varied in training is set to 0, since its weights have learnt nothing."""
+    if deviations is None:
+        return None
+    return torch.tensor([1 / deviation if deviation else 0.0 for deviation in deviations], dtype=torch.float32)
+
+
+class TransformedInputs(Inputs):
+    """Raw rows that pass through a `ColumnLayer` a batch at a time, so that the data is held only once."""
+
+    def __init__(self, raw: Inputs, layer: ColumnLayer) -> None:
+        self.raw = raw
+        self.rows = np.arange(len(raw))
+        self.layer = layer
+
+    def load(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
+        """The network's inputs at `indices`."""
+        return self.layer(self.raw.load(self.rows[indices]))
+
+
+def as_json(transform: ColumnTransform | None) -> dict[str, Any] | None:
+    """The transform as a model file stores it."""
+    return dataclasses.asdict(transform) if transform else None
