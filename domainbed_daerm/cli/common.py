@@ -2,9 +2,10 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..core.errors import DaermError, few, warn
+from ..settings.metrics import METRICS
 
 if TYPE_CHECKING:
     from ..data.sites import Unlabelled
@@ -142,6 +143,11 @@ def refuse_run_file(path: Path | None) -> None:
         return
     if path.name in ("done", "out.txt", "err.txt") or path.suffix in (".jsonl", ".pkl", ".safetensors", ".npz"):
         raise DaermError(f"{path} is named like a run's records, model or data. Write to another file.")
+
+
+def add_metric(parser: argparse.ArgumentParser, meaning: str, **options: Any) -> None:
+    """Add --metric, with `meaning` as its help. `options` are argparse's."""
+    parser.add_argument("--metric", choices=list(METRICS), help=meaning, **options)
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,8 @@ from typing import Any
 
 from ..core.errors import DaermError
 from ..settings.job import RECOMMENDED, Job
-from .common import DATA_HELP, add_device, add_reading, path
+from ..settings.metrics import BALANCED, METRICS, Metric, metrics_to_show
+from .common import DATA_HELP, add_device, add_metric, add_reading, path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=int, help="main steps; pretraining comes on top (default: by the dataset)")
     add("--epochs", type=float, help="in place of --steps")
     add("--checkpoint_freq", type=int, help="evaluate every this many steps")
+    add_metric(parser, "what validation selects the checkpoint by (default: accuracy)")
     add("--hparams", action="append", metavar="JSON", help="settings; see docs/settings.md")
     add("--config", type=path, metavar="FILE", help="TOML or JSON with any of these options; flags override it")
     add("--holdout_fraction", type=float, help="share of each domain in its `out` split (default: 0.2)")
@@ -50,11 +52,20 @@ def run(args: argparse.Namespace) -> None:
     best = train(job)
     if best is None:  # this is one of torchrun's later processes
         return
-    test = f", test accuracy {best['test_acc']:.1%}" if "test_acc" in best else ""
-    print(f"Selected step {best['step']}: validation accuracy {best['val_acc']:.1%}{test}.")
+    chosen = METRICS[job.metric]
+    print(f"Selected step {best['step']}: {_scores_in_words(best, chosen)}.")
+    # A record from before a resumed run's upgrade has the accuracy alone.
+    if len(metrics_to_show(chosen, best.get("imbalance", 1))) > 1:
+        print(f"The classes are far from even, which flatters the accuracy: {_scores_in_words(best, BALANCED)}.")
+        print("To select the checkpoint by that, pass --metric balanced, or else --metric auroc.")
     print(f"Saved in {job.output_dir}.")
     if "algorithm" not in options:
         print(f"This was DAERM, the paper's method. For accuracy we recommend --algorithm {RECOMMENDED}.")
+
+
+def _scores_in_words(record: dict[str, Any], metric: Metric) -> str:
+    scores = {"validation": record[f"val_{metric.ending}"], "test": record.get(f"test_{metric.ending}")}
+    return ", ".join(f"{group} {metric.words} {score:.1%}" for group, score in scores.items() if score is not None)
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:

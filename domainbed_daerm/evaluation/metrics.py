@@ -1,12 +1,13 @@
 """The metrics of one set of predictions, which are tallied a batch at a time."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.ranks import Ranks
+from ..core.ranks import ALONE, Ranks
 
 _TOP = 5
 
@@ -118,6 +119,47 @@ class Scores:
         log_odds, is_label = torch.cat(self._kept).numpy().transpose(1, 2, 0)
         areas = [_area(scores, labels == 1) for scores, labels in zip(log_odds, is_label) if 0 < labels.mean() < 1]
         return float(np.mean(areas)) if areas else math.nan
+
+    @property
+    def imbalance(self) -> float:
+        """How many times as many rows the commonest class has as the rarest one that is present."""
+        counts = self.class_counts
+        return float(counts.max() / counts[counts > 0].min())
+
+    def value(self, metric: str) -> float:
+        """The metric of this name: one that `--metric` takes, "top5" or "log_loss"."""
+        return getattr(self, metric)
+
+
+def score(logits: Tensor, labels: Tensor, metric: str) -> float:
+    """One metric of one set of predictions.
+
+    Parameters
+    ----------
+    logits : Tensor of shape (rows, classes)
+    labels : Tensor of shape (rows,), or (rows, k) padded with -1
+    metric : str
+        A name that `Scores.value` takes. "auroc" is NaN if the rows have just one class.
+    """
+    scores = Scores(logits.shape[1], keeps_probabilities=metric == "auroc")
+    scores.add(logits, labels)
+    scores.combine(ALONE)
+    return scores.value(metric)
+
+
+def mean_over_sites(sites: Sequence[Scores], metric: str) -> float:
+    """One metric of several sites, in which each site has the same weight.
+
+    Where every site has every class, this is the mean of the sites' values. A site with one class has no AUROC, and is
+    left out of that mean. For the balanced accuracy, each class's recall is averaged over the sites that have the
+    class. Otherwise a model that never finds a rare class would score 100% on all sites that lack it.
+    """
+    if metric == "balanced":
+        recalls = np.ma.masked_invalid([site.class_accuracies for site in sites])  # (sites, classes)
+        return float(recalls.mean(axis=0).mean())
+    values = [site.value(metric) for site in sites]
+    defined = [value for value in values if not math.isnan(value)]
+    return float(np.mean(defined)) if defined else math.nan
 
 
 def _log_odds(log_probabilities: Tensor, classes: int) -> Tensor:

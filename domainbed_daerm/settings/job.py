@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from ..core.errors import DaermError
 from .declared import DECLARED
+from .metrics import MetricName
 from .reading import Reading
 from .validation import declarations, declare, validated
 
@@ -40,6 +41,7 @@ class Job(Reading):
     epochs: float | None = declare(None, gt=0)
     checkpoint_freq: int | None = declare(None, ge=1)
     holdout_fraction: float = declare(0.2, gt=0, lt=1)
+    metric: MetricName = "accuracy"
     seed: int = declare(0, ge=0, lt=2**32)
     trial_seed: int = declare(0, ge=0, lt=2**32)
     hparams_seed: int = declare(0, ge=0, lt=2**32)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections import Counter
 
 import numpy as np
@@ -11,14 +12,15 @@ from ..data.feeding.feed import Feed
 from ..data.feeding.support import Support
 from ..data.inputs import in_batches
 from ..data.splits import Splits
-from ..evaluation.metrics import Scores
+from ..evaluation.metrics import Scores, mean_over_sites
 from ..evaluation.scoring import LabelledBatches, Site, score_site
 from ..method.algorithms.base import Algorithm
+from ..settings.metrics import AUROC
 
 SplitName = tuple[int, str]  # an environment's index, and "in", "out" or "test"
 
 # The ending of each metric's keys in a record, and its name in `Scores`.
-_METRICS = {"acc": "accuracy", "top5": "top5"}
+_METRICS = {"acc": "accuracy", "top5": "top5", "balanced": "balanced"}
 
 
 class CheckpointScorer:
@@ -30,11 +32,14 @@ class CheckpointScorer:
     splits : Splits
     feed : Feed
         Its device, workers and ranks are used.
+    metric : str
+        The job's. The AUROC keeps every row's probabilities, so with over two classes it is only taken if asked for.
     """
 
-    def __init__(self, algorithm: Algorithm, splits: Splits, feed: Feed) -> None:
+    def __init__(self, algorithm: Algorithm, splits: Splits, feed: Feed, metric: str) -> None:
         self.algorithm = algorithm
         self.splits = splits
+        self.with_auroc = metric == AUROC.name or algorithm.num_classes == 2
         self.supports = [self._support(env, feed) for env in range(len(splits.ins))]
         self.scored = self._scored_splits()
         self.feed = dataclasses.replace(
@@ -43,21 +48,23 @@ class CheckpointScorer:
             labels=[split.labels for split in self.scored.values()],
         )
 
-    def __call__(self) -> dict[str, float]:
-        """The scores of the algorithm as it is now, by their keys in a record."""
+    def __call__(self) -> dict[str, float | None]:
+        """The scores of the algorithm as it is now, by their keys in a record. An undefined AUROC is None."""
         self.algorithm.eval()
         scores = self._score_all()
         self.algorithm.train()
 
-        record = {}
-        for ending, metric in _METRICS.items():
+        metrics = _METRICS | {AUROC.ending: AUROC.name} if self.with_auroc else _METRICS
+        record = {"imbalance": Scores.pooled(list(scores.values())).imbalance}
+        for ending, metric in metrics.items():
             for (env, split), own in scores.items():
-                record[f"env{env}_{split}_{ending}"] = getattr(own, metric)
+                record[f"env{env}_{split}_{ending}"] = own.value(metric)
             for group, names in self._groups().items():
                 members = [scores[name] for name in names]
-                record[f"{group}_{ending}"] = float(np.mean([getattr(member, metric) for member in members]))
-                record[f"{group}_pooled_{ending}"] = getattr(Scores.pooled(members), metric)
-        return record
+                record[f"{group}_{ending}"] = mean_over_sites(members, metric)
+                record[f"{group}_pooled_{ending}"] = Scores.pooled(members).value(metric)
+        # JSON has no NaN.
+        return {key: None if math.isnan(value) else value for key, value in record.items()}
 
     def _support(self, env: int, feed: Feed) -> Support:
         """A training domain's comes from its `in` split. A held-out domain's comes from its `out` split."""
@@ -107,10 +114,11 @@ class CheckpointScorer:
                 batches_by_env[env][split] = itertools.islice(stream, batch_counts[number])
 
             methods = {"adapted": self.algorithm.adapt}
+            classes = self.algorithm.num_classes
             scores = {}
             for env, support in enumerate(self.supports):
                 site = Site(support, batches_by_env[env])
-                by_method = score_site(methods, site, self.algorithm.num_classes, ranks=feed.ranks)
+                by_method = score_site(methods, site, classes, with_auroc=self.with_auroc, ranks=feed.ranks)
                 for split, own in by_method["adapted"].items():
                     scores[env, split] = own
         return scores

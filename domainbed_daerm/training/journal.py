@@ -6,6 +6,7 @@ from typing import Any
 
 from ..method.algorithms.base import Algorithm
 from ..method.driver import PretrainingCheckpoints
+from ..settings.metrics import metric_of_job
 from ..storage.models import StoredModel
 
 Record = dict[str, Any]  # one line of DomainBed's results.jsonl
@@ -32,7 +33,8 @@ class Log:
     @property
     def best(self) -> Record:
         """The record that validation selects. Of equals it is the earliest, as in DomainBed."""
-        return max(self.records, key=lambda record: record["val_acc"])
+        metric = metric_of_job(self.records[0]["args"])
+        return max(self.records, key=lambda record: record[f"val_{metric.ending}"])
 
 
 class Journal(PretrainingCheckpoints):

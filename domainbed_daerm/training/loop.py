@@ -20,6 +20,7 @@ from ..method.steps import Sampler
 from ..model import Model
 from ..networks.choice import described_network
 from ..settings.job import Job
+from ..settings.metrics import METRICS, metrics_to_show
 from ..storage.models import StoredModel, predicting_part
 from .checkpoint_scores import CheckpointScorer
 from .journal import Journal, Log, Record
@@ -112,7 +113,7 @@ class Loop:
         labels = [domain.labels for domain in self.domains]
         labelled = dataclasses.replace(self.feed, labels=labels)
         batches = labelled.steps(Sampler(labels, algorithm.settings, seed), range(first_step, total_steps))
-        score = CheckpointScorer(algorithm, self.prepared.splits, self.feed)
+        score = CheckpointScorer(algorithm, self.prepared.splits, self.feed, self.prepared.job.metric)
 
         self._say(f"Training {algorithm.name} on {len(self.domains)} domains, for {total_steps} steps.")
         algorithm.train()
@@ -141,7 +142,7 @@ class Loop:
         for values in values_by_step:
             self.log.note({**values, "step_time": step_time})
 
-    def _record(self, step: int, scores: dict[str, float]) -> None:
+    def _record(self, step: int, scores: dict[str, float | None]) -> None:
         means = self.log.take_means()
         record: Record = {
             "step": step,
@@ -155,7 +156,9 @@ class Loop:
         self.log.records.append(record)
 
         losses = [name for name in means if not name.startswith(("proto_", "step_"))]
-        shown = [f"{name} {record[name]:.4f}" for name in (*losses, "val_acc", "test_acc") if name in record]
+        metrics = metrics_to_show(METRICS[self.prepared.job.metric], record["imbalance"])
+        keys = [f"{group}_{metric.ending}" for metric in metrics for group in ("val", "test")]
+        shown = [f"{name} {record[name]:.4f}" for name in (*losses, *keys) if record.get(name) is not None]
         self._say(f"step {step}: {', '.join(shown)}")
 
         if self.log.best is record and self.journal.wants_model:

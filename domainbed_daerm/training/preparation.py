@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..adapters.registry import adapters_named
 from ..core.devices import choose_device
 from ..core.errors import LESS_MEMORY, DaermError, warn
@@ -30,6 +32,7 @@ from ..method.algorithms.registry import all_settings, find_algorithm
 from ..networks.choice import DEFAULT_BACKBONE
 from ..settings.declared import Settings, data_settings
 from ..settings.job import Job
+from ..settings.metrics import ACCURACY, AUROC
 from ..settings.reading import Reading
 from ..settings.validation import validated
 from ..storage.upgrades.runs import earlier_fingerprints
@@ -83,6 +86,7 @@ class Prepared:
             "test_envs": sorted(self.splits.validation + self.splits.test),
             "val_envs": self.splits.validation,
             "env_names": self.dataset.names,
+            **({} if job.metric == ACCURACY.name else {"metric": job.metric}),
             **job.options(),
         }
 
@@ -160,6 +164,8 @@ def prepare_on(
     validation, test = _held_out(job, dataset.names)
     splits = Splits.of(dataset, validation, test, job.holdout_fraction, job.trial_seed)
     act_on(list(held_out_findings(dataset, splits)), dataset.reading)
+    if job.metric == AUROC.name:
+        _check_for_auroc(splits)
 
     hparams = _all_hparams(kind, job, _given_hparams(job, began_with), dataset.input_shape)
     settings = Settings.read(hparams)
@@ -224,6 +230,15 @@ def _check_step_size(rows: int, shape: tuple[int, ...], ranks: Ranks) -> None:
     bytes_per_process = 4 * rows * math.prod(shape) / ranks.size
     if bytes_per_process > usable_memory() / 2:
         raise DaermError(f"A step's {rows} inputs alone take {bytes_per_process / 1e9:.0f} GB of memory. {LESS_MEMORY}")
+
+
+def _check_for_auroc(splits: Splits) -> None:
+    validating = [splits.ins[env] for env in splits.validation] or [splits.outs[env] for env in splits.train]
+    if all(len(np.unique(split.labels, axis=0)) < 2 for split in validating):
+        raise DaermError(
+            "No domain has two classes among its validation rows, so there is no AUROC to select a model by. "
+            "Raise --holdout_fraction, or use --metric balanced."
+        )
 
 
 def _held_out(job: Job, names: list[str]) -> tuple[list[int], list[int]]:

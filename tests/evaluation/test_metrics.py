@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from domainbed_daerm.evaluation.metrics import Scores
+from domainbed_daerm.evaluation.metrics import Scores, mean_over_sites, score
 
 
 def scores_of(logits, labels, classes=None):
@@ -53,3 +53,23 @@ def test_pooling_equals_scoring_all_rows_at_once():
     pooled = Scores.pooled([scores_of(logits[:4], labels[:4]), scores_of(logits[4:], labels[4:])])
     for metric in ("accuracy", "balanced", "auroc", "log_loss"):
         assert getattr(pooled, metric) == pytest.approx(getattr(scores_of(logits, labels), metric))
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "balanced", "auroc", "log_loss"])
+def test_one_call_gives_a_metric_and_sites_with_every_class_give_their_mean(metric):
+    logits = torch.randn(30, 3)
+    labels = torch.arange(30) % 3
+    parts = [(logits[:9], labels[:9]), (logits[9:], labels[9:])]
+    values = [score(*part, metric) for part in parts]
+    assert values == pytest.approx([getattr(scores_of(*part), metric) for part in parts])
+    assert mean_over_sites([scores_of(*part) for part in parts], metric) == pytest.approx(np.mean(values))
+
+
+def test_sites_without_the_rare_class_do_not_flatter_a_model_that_never_finds_it():
+    never = torch.tensor([1.0, 0]).repeat(4, 1)
+    without = scores_of(never, torch.tensor([0, 0, 0, 0]))
+    sites = [without, without, scores_of(never, torch.tensor([0, 0, 0, 1]))]
+    assert mean_over_sites(sites, "balanced") == 0.5
+    assert mean_over_sites(sites, "auroc") == 0.5
+    assert np.isnan(mean_over_sites([without], "auroc"))
+    assert Scores.pooled(sites).imbalance == 11
