@@ -16,8 +16,9 @@ from .data.column_transform import ColumnTransform
 from .data.feeding.support import Support
 from .data.files import ImageFiles
 from .data.inputs import Inputs
-from .data.intake import Intake, Picture, is_frame
+from .data.intake import Intake, is_frame
 from .data.preprocessing import Preprocessing
+from .data.unwrapping import Picture
 from .method.algorithms.registry import find_algorithm
 from .method.predictor import Predictor
 from .networks.backbones import without_weights
@@ -111,7 +112,7 @@ class Model(nn.Module):
         unlabelled : tensor, DataFrame, folder, image paths, PIL images or loader
             Inputs of that domain. Tensors of images are taken as already preprocessed, and vectors are in the units
             of the training data. A loader may give batches or pairs of a batch and its labels, which are ignored.
-            The source is read once, a batch at a time.
+            The source is read once, a batch at a time. Of more than `proto_points` inputs, a random sample is used.
 
         Returns
         -------
@@ -120,8 +121,7 @@ class Model(nn.Module):
             `radius()`, and is None for an algorithm without prototypes.
         """
         support = Support(map(self.intake.for_network, self.intake.batches(unlabelled, self.device)))
-        if self.trained.overrides("adapt"):
-            support = support.sample(self.trained.settings.proto_points, like=next(self.trained.network.parameters()))
+        support = support.sample(self.trained.settings.proto_points, like=next(self.trained.network.parameters()))
         adapted = self.trained.adapt(support)
         if isinstance(adapted, Predictor) and adapted.code.is_far:
             warn(

@@ -120,7 +120,7 @@ def open_for(model: "Model", source: Path, args: argparse.Namespace, adapts: boo
     of_sites = f" of {len(sites)} sites" if sites else ""
     print(f"Read {len(found.names)} inputs{of_sites} from {source}.")
 
-    model.intake.check_arrays(found.inputs, None, reading)
+    model.intake.check_arrays(found.inputs, found.made_by, reading)
     if args.layout and len(sites) > 1 and sites <= set(model.classes):
         reading.suspect(f"The sites {few(sites)} are the model's classes, and adapting to each leaks the labels.")
     if adapts and source.is_dir() and not args.layout:

@@ -33,6 +33,7 @@ def run(args: argparse.Namespace) -> None:
     from ..report.records import read_run
     from ..report.rendering import render
     from ..report.tables import Score, Table
+    from ..storage.provenance import read_provenance
 
     refuse_run_file(args.plot)
     model = load(args.folder).to(choose_device(args.device))
@@ -43,7 +44,8 @@ def run(args: argparse.Namespace) -> None:
     for option in ("root", "splits"):
         if getattr(args, option):
             record["args"][option] = getattr(args, option)
-    results = consistency(model.trained, _held_out(record, args.data, model.intake), args.repeats)
+    digest = read_provenance(args.folder)["identity"]["data"]
+    results = consistency(model.trained, _held_out(record, args.data, model.intake, digest), args.repeats)
 
     rows = []
     for result in results.itertuples():
@@ -53,9 +55,10 @@ def run(args: argparse.Namespace) -> None:
     print(f"Saved {plot_consistency(results, args.plot or args.folder / 'consistency.png')}.")
 
 
-def _held_out(record: dict[str, Any], moved_data: str | None, intake: Intake) -> list[HeldOut]:
-    """The domains that the run of this record did not train on, split as they were then."""
+def _held_out(record: dict[str, Any], moved_data: str | None, intake: Intake, digest: str | None) -> list[HeldOut]:
+    """The domains that the run of this record did not train on, split as they were then. `digest` is its data's."""
     from ..data.checks.summary import summary
+    from ..data.identity import data_digest, refuse_other_data
     from ..data.sources import is_named, open_dataset
     from ..data.splits import Splits
     from ..data.standardizing import transformed
@@ -70,13 +73,14 @@ def _held_out(record: dict[str, Any], moved_data: str | None, intake: Intake) ->
     is_domainbeds_dataset = "env_names" not in args and not is_named(args["dataset"])
     if is_domainbeds_dataset:
         args = {**args, "data_dir": moved_data or args["data_dir"]}
-        return [HeldOut(*parts) for parts in held_out_domains(args, hparams)]
+        return [HeldOut(*parts) for parts in held_out_domains(args, hparams, digest)]
 
     source = moved_data or (args["dataset"] if is_named(args["dataset"]) else args["data_dir"])
     dataset = open_dataset(source, data_settings(hparams), Reading.among(args), holdout=args["holdout_fraction"])
     print(summary(dataset))
     if dataset.names != args.get("env_names", dataset.names):
         raise DaermError(f"The run had the domains {args['env_names']}; this data has {dataset.names}. Check --data.")
+    refuse_other_data(data_digest(dataset, source), digest, source)
     if intake.transform:
         dataset = transformed(dataset, intake.transform)
     validation = args.get("val_envs", [])

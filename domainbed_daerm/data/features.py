@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from ..core.errors import DaermError
+from ..core.errors import DaermError, warn
 from ..core.prefetch import prefetch
 from ..core.progress import progress, say
 from ..networks.backbones import with_absolute_folder, with_backbone_config
@@ -45,6 +45,11 @@ class FrozenBackbone:
             raise DaermError(
                 f"{settings.backbone_weights or settings.backbone} no longer holds the weights that the model's "
                 "features were made with. Restore it, or run `daerm features` and train again."
+            )
+        if preprocessing.weights_digest is None and preprocessing.backbone_weights:
+            warn(
+                f"The release that made the model's features took no digest of {preprocessing.backbone_weights}. "
+                "If that file has been overwritten since, the predictions are wrong."
             )
         self.network = make_backbone(preprocessing.image, settings).eval()
         self.digest = digest_of(self.network.state_dict().values())

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from ..core.errors import DaermError
 from ..networks.backbones import weights_sources, with_backbone_config
 from ..networks.pretrained.checkpoints import Checkpoint, file_and_place
 from ..settings.declared import Settings
@@ -35,6 +36,15 @@ class Identity:
 def differ(first: str | None, second: str | None) -> bool:
     """Whether two digests show a difference. One that was not taken shows none."""
     return first is not None and second is not None and first != second
+
+
+def refuse_other_data(digest: str | None, digest_of_run: str | None, source: str) -> None:
+    """Stop if a finished run's splits are to be drawn again, from other data than it had."""
+    if differ(digest, digest_of_run):
+        raise DaermError(
+            f"{source} is not the data of this run: its inputs, labels or splits differ. Give that data with --data, "
+            "or score the model on this with `daerm evaluate`."
+        )
 
 
 def data_digest(dataset: Dataset, source: str) -> str:
@@ -109,6 +119,18 @@ def features_mismatch(given: Preprocessing | None, expected: Preprocessing | Non
             f"{_images_in_words(expected)}. See --image_size of `daerm features`."
         )
     return None
+
+
+def features_doubt(given: Preprocessing | None, expected: Preprocessing | None) -> str | None:
+    """What to say if such features name other weights files, and an earlier release took no digest of one."""
+    if given is None or expected is None or (given.weights_digest and expected.weights_digest):
+        return None
+    if not given.backbone_weights or expected.backbone_weights in (None, given.backbone_weights):
+        return None
+    return (
+        f"These features were made with {given.backbone_weights}, and the model's with {expected.backbone_weights}. "
+        "An earlier release took no digest, so check that the two files held the same weights."
+    )
 
 
 def _weights_in_words(preprocessing: Preprocessing) -> str:

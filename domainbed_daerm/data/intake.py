@@ -20,13 +20,13 @@ from .column_transform import ColumnLayer, ColumnTransform
 from .columns import Columns
 from .features import FrozenBackbone
 from .files import ImageFiles
+from .identity import features_doubt, features_mismatch
 from .images import open_image, upright_rgb
 from .inputs import BATCH, Inputs, in_batches
 from .preprocessing import Preprocessing
 from .readers.folders import find_images
+from .unwrapping import Picture, is_picture, unlabelled_items
 
-Picture = str | os.PathLike[str] | Image.Image
-_PICTURE_TYPES = (str, os.PathLike, Image.Image)
 _CHECKED_ROWS = 256
 _VALUES_TO_JUDGE_A_SCALE = 100
 _SCALE_TOLERANCE = 8  # inputs may be this many times larger or smaller than the training inputs
@@ -93,7 +93,7 @@ class Intake:
         if is_frame(source):
             source = self.from_frame(source)
         is_first_tensor = True
-        for are_pictures, items in itertools.groupby(_unlabelled_items(source), _is_picture):
+        for are_pictures, items in itertools.groupby(unlabelled_items(source, self.input_shape), is_picture):
             if are_pictures:
                 while pictures := list(itertools.islice(items, BATCH)):
                     yield self.from_pictures(pictures, device)
@@ -121,7 +121,7 @@ class Intake:
 
     def pixels(self, pictures: Picture | Iterable[Picture], device: torch.device) -> Tensor:
         """The pictures, resized and normalised as in training. A single path may be a folder."""
-        if self.preprocessing is None:
+        if self.preprocessing is None or not self.preprocessing.is_for_images:
             raise DaermError("This model was trained on arrays, not on images. Give it arrays like those.")
         if isinstance(pictures, Image.Image):
             pictures = [pictures]
@@ -156,12 +156,10 @@ class Intake:
         """Stop if these are arrays of plainly another kind than the training inputs. `made_by` is what they record."""
         if isinstance(inputs, ImageFiles):
             return
-        their_backbone = made_by.backbone if made_by else None
-        own_backbone = self.preprocessing.backbone if self.preprocessing else None
-        if their_backbone and own_backbone and their_backbone != own_backbone:
-            reading.suspect(
-                f"These are features of {their_backbone}, and the model was trained on those of {own_backbone}."
-            )
+        if mismatch := features_mismatch(made_by, self.preprocessing):
+            reading.suspect(mismatch)
+        elif doubt := features_doubt(made_by, self.preprocessing):
+            warn(doubt)
         spread_out_rows = np.arange(0, len(inputs), len(inputs) // _CHECKED_ROWS + 1)
         problem = self.scale_problem(self.checked(inputs.read(spread_out_rows)))
         if problem:
@@ -200,22 +198,6 @@ class Intake:
 def is_frame(source: Any) -> bool:
     """Whether it is a pandas DataFrame. If nobody has imported pandas, it cannot be."""
     return "pandas" in sys.modules and isinstance(source, sys.modules["pandas"].DataFrame)
-
-
-def _unlabelled_items(source: Any) -> Iterator[Any]:
-    """The pictures and the arrays in a source, without any labels that a loader gives with them."""
-    if isinstance(source, (str, os.PathLike)):
-        source = find_images(Path(source).expanduser())
-    elif isinstance(source, (Tensor, np.ndarray, Image.Image)):
-        source = [source]
-    elif not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
-        raise DaermError(f"Cannot adapt to a {type(source).__name__}. Give a tensor, image paths or a loader.")
-    for item in source:
-        yield item[0] if isinstance(item, (tuple, list)) else item
-
-
-def _is_picture(item: Any) -> bool:
-    return isinstance(item, _PICTURE_TYPES)
 
 
 def _opened(picture: Picture) -> Image.Image:

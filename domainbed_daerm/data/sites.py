@@ -36,11 +36,14 @@ class Unlabelled:
         The inputs, and what each is called in the output.
     sites
         Each row's site, or None if nothing names them. They are never guessed, since folders may be classes.
+    made_by
+        For a file of features, the backbone and the steps that it says it was made with.
     """
 
     inputs: Inputs
     names: list[str]
     sites: np.ndarray | None
+    made_by: Preprocessing | None = None
 
     def by_site(self) -> dict[str | None, np.ndarray]:
         """The row numbers of each site, in the order in which the sites appear. The one unnamed site is None."""
@@ -75,9 +78,9 @@ def open_unlabelled(
         note(f"--root is for a manifest, so it does not apply to {source}.")
 
     if is_arrays:
-        inputs, sites = read_unlabelled(source, settings, shape, reading)
+        inputs, sites, made_by = read_unlabelled(source, settings, shape, reading)
         names = [f"{source}[{row}]" for row in range(len(inputs))]
-        return Unlabelled(inputs, names, None if sites is None else np.array(sites))
+        return Unlabelled(inputs, names, None if sites is None else np.array(sites), made_by)
 
     if is_table:
         paths, sites = read_paths(read_text(source, reading.encoding), source, reading)

@@ -1,5 +1,6 @@
 """The files in fixtures/ were written by the release that introduced each format. Never regenerate them."""
 
+import dataclasses
 import json
 import shutil
 from contextlib import suppress
@@ -12,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from domainbed_daerm import DaermError, load
+from domainbed_daerm.data.intake import Intake
 from domainbed_daerm.data.readers.arrays import read_arrays
 from domainbed_daerm.settings.declared import Settings
 from domainbed_daerm.settings.reading import Reading
@@ -20,6 +22,7 @@ from domainbed_daerm.storage.home import home
 from domainbed_daerm.storage.upgrades.settings import BEFORE_DECLARED
 
 V1, V2 = ROOT / "tests/fixtures/v1", ROOT / "tests/fixtures/v2"
+V3 = ROOT / "tests/fixtures/v3"
 MODELS = ["DAERM.safetensors", "DAERMPlus.safetensors", "ERM.safetensors", "DACORAL.pkl", "DAERMPlus.pkl"]
 MODELS += ["centred.safetensors"]
 
@@ -66,6 +69,7 @@ def test_stored_features_keep_their_names_order_and_backbone(folder):
     dataset = read_arrays(folder / "features.npz", Settings(), Reading())
     assert (dataset.names, dataset.classes) == (["z", "a"], ["dog", "cat"])
     assert dataset.preprocessing.backbone == "resnet18.a1_in1k"
+    assert dataset.preprocessing.weights_digest is None and dataset.preprocessing.is_for_images
     assert [domain.labels.tolist() for domain in dataset.domains] == [[1, 0], [1]]
     assert dataset.domains[1].inputs.read(np.array([0])).tolist() == [[4, 5]]
 
@@ -91,3 +95,20 @@ def test_a_damaged_model_gives_the_right_answer_or_a_clear_error(tmp_path, name,
     (tmp_path / name).write_bytes(content[:at] + patch + (b"" if cut else content[at + len(patch) :]))
     with suppress(DaermError):
         torch.testing.assert_close(logits_of(tmp_path / name), logits_of(V1 / name))
+
+
+def test_features_of_version_3_know_their_weights_by_todays_digest():
+    """They are those of fixtures/4f3b682/images, by the weights beside that folder."""
+    made_by = read_arrays(V3 / "features.npz", Settings(), Reading()).preprocessing
+    released = ROOT / "tests/fixtures/4f3b682"
+    moved = dataclasses.replace(made_by, backbone_weights=str(released / "weights.safetensors"))
+    assert len(made_by.weights_digest) == 64
+    features = Intake((256,), moved, None).from_pictures(released / "images", torch.device("cpu"))
+    np.testing.assert_allclose(features, np.load(V3 / "features.npz")["x"], atol=1e-3, rtol=1e-3)
+
+
+def test_a_comparison_and_provenance_of_version_2_know_their_data_by_todays_digest(daerm, tmp_path):
+    folder = shutil.copytree(V3 / "comparison", tmp_path / "comparison")
+    flags = ["--algorithms", "ERM", "--n_trials", 1, "--groups", 2, "--steps", 2, "--command_launcher", "local"]
+    printed = daerm("compare", V1 / "data.npz", *flags, "--hparams", {"mlp_width": 4}, "--output_dir", folder)
+    assert "2 runs, of which 2 are finished" in printed

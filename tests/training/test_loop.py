@@ -239,7 +239,7 @@ def test_a_resume_takes_another_spelling_of_its_data_but_not_other_images(daerm,
         daerm("train", tmp_path / "data", *options)
     picture = rows[0][0].read_bytes()
     rows[0][0].write_bytes(rows[1][0].read_bytes())
-    assert "differs in the images" in daerm("train", tmp_path / "data", *options, code=2)
+    assert "differs in the data" in daerm("train", tmp_path / "data", *options, code=2)
     rows[0][0].write_bytes(picture)
     assert "Resuming" in daerm("train", f"{tmp_path / 'data'}/", *options)
 

@@ -147,7 +147,9 @@ class _FedSupport(Support):
         return self._read(self.indices)
 
     def sample(self, limit: int, like: Tensor) -> Support:
-        return self
+        if limit >= len(self.indices):
+            return self
+        return _FedSupport(self.feed, self.source, self.indices[:limit], self.position)
 
     def through(self, network: Frozen) -> Iterable[Tensor]:
         # Kept, because every evaluation asks again.

@@ -55,7 +55,7 @@ class _Sample(Support):
         return (batch.to(self.like) for batch in self._batches)
 
     def sample(self, limit: int, like: Tensor) -> Support:
-        return self
+        return self if limit >= self.limit else _Sample(self, limit, like)
 
     @functools.cached_property
     def _batches(self) -> list[Tensor]:

@@ -84,19 +84,20 @@ def _splits_of(file: ArrayFile, rows: int) -> np.ndarray | None:
 
 def read_unlabelled(
     path: Path, settings: Settings, shape: tuple[int, ...], reading: Reading
-) -> tuple[TensorInputs, list[str] | None]:
-    """The inputs, turned to `shape` if they can be, and each one's domain if the file says."""
+) -> tuple[TensorInputs, list[str] | None, Preprocessing | None]:
+    """The inputs, turned to `shape` if they can be. If the file says, also each one's domain, and what made them."""
     file = ArrayFile.load(path, reading)
     inputs = file.inputs(settings, known_shape=shape)
+    header = file.header()
+    made_by = Preprocessing.from_json(header["preprocessing"]) if header else None
     if "domain" not in file:
         file.look_for_sites(len(inputs))
-        return inputs, None
+        return inputs, None, made_by
     file.check_length("domain", len(inputs))
     names, envs = file.numbered("domain")
-    header = file.header()
     if header is not None:  # Then the array holds indices into the header's names.
         names = [header["domains"][int(index)] for index in names]
-    return inputs, [names[env] for env in envs]
+    return inputs, [names[env] for env in envs], made_by
 
 
 def write_arrays(path: Path, x: np.ndarray, like: Dataset, preprocessing: Preprocessing | None) -> None:

@@ -11,6 +11,8 @@ _READING_OF_VERSION_1 = {
     "keep_number_spellings": True,
     "bands_come_first": True,
 }
+# Those releases read no publisher's config, took no digest of weights, and stored no preprocessing for float arrays.
+_PREPROCESSING_BEFORE_VERSION_3 = {"backbone_config": None, "weights_digest": None, "is_for_images": True}
 
 
 def upgraded_entry(stored: dict[str, Any]) -> dict[str, Any]:
@@ -26,11 +28,10 @@ def upgraded_entry(stored: dict[str, Any]) -> dict[str, Any]:
 
 def upgraded_preprocessing(stored: dict[str, Any]) -> dict[str, Any]:
     """The fields of a `Preprocessing`, from those that a model or features file of any version holds."""
-    if "normalised" in stored:
-        return stored
     # Version 1 did not say. It normalised the colour images of more than 64 pixels, and no others.
     channels, *sides = stored["image"]
-    return {**stored, "normalised": channels == 3 and max(sides) > 64}
+    was_normalised = channels == 3 and max(sides) > 64
+    return {"normalised": was_normalised, **_PREPROCESSING_BEFORE_VERSION_3, **stored}
 
 
 def upgraded_features_header(stored: dict[str, Any]) -> dict[str, Any]:
