@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..settings.job import RECOMMENDED, Job
 from ..settings.reading import Reading
-from .common import DATA_HELP, add_device, add_reading, path, positive
+from .common import DATA_HELP, add_device, add_metric, add_reading, path, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=positive, help="main steps of each run (default: by the dataset)")
     add("--checkpoint_freq", type=positive, help="evaluate every this many steps")
     add("--holdout_fraction", type=float, default=0.2, help="share of each domain in its `out` split (default: 0.2)")
+    add_metric(parser, "what selects each checkpoint, and gives the verdict (default: accuracy)", default="accuracy")
     add("--hparams", default="{}", metavar="JSON", help="settings for every run, ERM's too; see docs/settings.md")
     add("--command_launcher", choices=("parallel", "slurm", "local"), default="parallel")
     add_reading(parser)
@@ -54,6 +55,7 @@ def _shared_job(args: argparse.Namespace) -> Job:
     options = {
         "data": args.data if is_named(args.data) else str(path(args.data).absolute()),
         "output_dir": str(args.output_dir),
+        "metric": args.metric,
         "hparams": parse_json_object(args.hparams, "--hparams"),
     }
     for name in ("steps", "checkpoint_freq", "holdout_fraction", "skip_unreadable", "check_all_images", "device"):

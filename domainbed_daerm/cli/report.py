@@ -2,7 +2,7 @@
 
 import argparse
 
-from .common import path, refuse_run_file
+from .common import add_metric, path, refuse_run_file
 
 _SELECTIONS = ("training-domain", "leave-one-out", "oracle")
 
@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("folders", type=path, nargs="+", metavar="DIR", help="sweeps' folders, or single runs'")
     add("--format", choices=("text", "markdown", "latex", "csv"), default="text")
     add("--selection", choices=_SELECTIONS, help="only this method of model selection (default: all)")
+    add_metric(parser, "what to select by and show, where the records hold it (default: the runs' own)")
     add("--baseline", metavar="ROW", help="give every row's gain over this one (default: over each algorithm's own)")
     add("--output", type=path, metavar="FILE", help="default: standard output")
     add("--plots", type=path, metavar="DIR", help="also save plots here, by the first method shown")
@@ -30,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     from ..report.sweep import read_sweep
     from ..storage.atomic import write_text
 
-    sweep = read_sweep(*args.folders, baseline=args.baseline)
+    sweep = read_sweep(*args.folders, baseline=args.baseline, metric=args.metric)
     methods = [args.selection] if args.selection else list(_SELECTIONS)
     text = render(build(sweep, methods), args.format)
     warnings = list(sweep.warnings)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..core.errors import DaermError
 from ..settings.job import RECOMMENDED, Job
-from ..settings.metrics import BALANCED, METRICS, Metric, metrics_to_show
+from ..settings.metrics import BALANCED, METRICS, Metric, flatters
 from .common import DATA_HELP, add_device, add_metric, add_reading, path
 
 
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
     chosen = METRICS[job.metric]
     print(f"Selected step {best['step']}: {_scores_in_words(best, chosen)}.")
     # A record from before a resumed run's upgrade has the accuracy alone.
-    if len(metrics_to_show(chosen, best.get("imbalance", 1))) > 1:
+    if flatters(chosen, best.get("imbalance", 1)):
         print(f"The classes are far from even, which flatters the accuracy: {_scores_in_words(best, BALANCED)}.")
         print("To select the checkpoint by that, pass --metric balanced, or else --metric auroc.")
     print(f"Saved in {job.output_dir}.")

@@ -10,6 +10,7 @@ from ..core.progress import note
 from ..data.sources import is_named
 from ..method.algorithms.registry import registered
 from ..settings.declared import ADAPTIVE, LOOP
+from ..settings.metrics import metric_of_job
 from ..settings.reading import Reading
 from ..storage import catalog
 from ..storage.atomic import write_text
@@ -19,11 +20,11 @@ from .rendering import file_stem
 from .runs import Run
 from .variants import name_in
 
-_COPIED_FLAGS = ("steps", "epochs", "checkpoint_freq", "holdout_fraction", "seed", "trial_seed")
+_COPIED_FLAGS = ("steps", "epochs", "checkpoint_freq", "holdout_fraction", "metric", "seed", "trial_seed")
 
 
 def write_configs(records: pd.DataFrame, selected: pd.DataFrame, folder: Path) -> list[Path]:
-    """For each dataset, algorithm and test domain, write the winner of the trial with the best validation accuracy."""
+    """For each dataset, algorithm and test domain, write the winner of the trial with the best validation score."""
     is_ours = selected["algorithm"].map(name_in).isin(list(registered()))
     if not is_ours.all():
         others = sorted(set(selected[~is_ours]["algorithm"]))
@@ -47,6 +48,8 @@ def _config(run: Run) -> dict[str, Any]:
     args = run.args
     config: dict[str, Any] = {"algorithm": run.algorithm, "test_envs": [f"index:{env}" for env in args["test_envs"]]}
     config |= {name: args[name] for name in _COPIED_FLAGS if args.get(name) is not None}
+    if run.metric != metric_of_job(args):
+        config["metric"] = run.metric.name  # so that it selects the step that the report did
     config |= Reading.among(args).options()
     data = _data_of(run)
     if data is None:

@@ -2,7 +2,7 @@
 
 from .fixed_splits import fixed_split_tables, has_fixed_split
 from .gaps import gaps_table
-from .results import accuracy_table, averages_table, gain_table, winners_table
+from .results import accuracy_table, averages_table, gain_table, uneven_tables, winners_table
 from .selection import METHODS, Method, select
 from .sweep import Sweep
 from .tables import Table
@@ -30,6 +30,7 @@ def _tables_by(method: Method, sweep: Sweep) -> list[Table]:
     if not selected.empty:
         for dataset in sorted(set(records["dataset"])):
             tables.append(accuracy_table(records, selected, dataset, method.title))
+            tables += uneven_tables(records, selected, dataset, method.title)
         tables.append(averages_table(records, selected, method.title))
         tables.append(gain_table(selected, method.title))
         tables.append(winners_table(records, selected, method.title))

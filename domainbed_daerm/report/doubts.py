@@ -15,7 +15,7 @@ from .runs import Run
 from .variants import INCIDENTAL, weights_path
 
 _NEVER_SEARCHED = ("freeze_bn", "data_augmentation", "class_balanced", "resnet18", "resnet50_augmix", "vit", "dinov2")
-_TASK_FLAGS = ("holdout_fraction", "task", "layout", "columns", "splits")
+_TASK_FLAGS = ("holdout_fraction", "task", "layout", "columns", "splits", "metric")
 _BUDGET_FLAGS = ("steps", "epochs")
 # Weights are left out here because their path need not tell: they are compared by digest where that is possible.
 _NOT_COMPARED = INCIDENTAL | {"backbone_weights"}

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from ..settings.metrics import ACCURACY, Metric, metrics_to_show
 from .records import Record, training_envs
 from .results import gain_table
 from .runs import Run
-from .selection import Candidate, as_table, choice_of
+from .selection import Candidate, as_table, choice_of, metric_in
 from .statistics import mean_and_error
 from .tables import Score, Table
 
 _METRICS = ("val_acc", "val_top5", "test_acc", "test_top5")
 _HEADER = ["Dataset", "Algorithm", "Testing", "Validating", "Trials"]
-_HEADER += ["Train top-1", "Train top-5", "Val top-1", "Val top-5", "Test top-1", "Test top-5"]
 
 
 class _Split(NamedTuple):
@@ -30,6 +30,8 @@ def has_fixed_split(run: Run) -> bool:
 
 def fixed_split_tables(records: pd.DataFrame) -> list[Table]:
     """The runs' accuracies, and for each split of the domains the gains on it. `records` are a Sweep's."""
+    metric = metric_in(records)
+    columns = _columns(metric, records)
     jobs_by_row = defaultdict(list)
     for job in records.drop_duplicates("run").itertuples():
         if has_fixed_split(job.run):
@@ -42,7 +44,7 @@ def fixed_split_tables(records: pd.DataFrame) -> list[Table]:
     for (split, algorithm), jobs in sorted(jobs_by_row.items()):
         winners = _winner_of_each_trial([job.run for job in jobs])
         marked = any(job.marked for job in jobs)
-        scores = _scores([winner.record for winner in winners], marked)
+        scores = _scores([winner.record for winner in winners], list(columns), marked)
         domains = [_as_ranges(split.test_envs), _as_ranges(split.validation_envs)]
         rows.append([split.dataset, algorithm, *domains, len(winners), *scores])
         for winner in winners:
@@ -50,8 +52,9 @@ def fixed_split_tables(records: pd.DataFrame) -> list[Table]:
                 choices[split].append(choice_of(winner, split.dataset, algorithm, jobs[0].baseline, env, marked))
 
     splits = {split for split, _ in jobs_by_row}
-    legend = "Accuracy in percent. The domains are given by their numbers."
-    tables = [Table("Runs with a fixed split of domains, by validation", _HEADER, rows, len(splits) == 1, legend)]
+    header = _HEADER + [f"{group} {name}" for group in ("Train", "Val", "Test") for name in columns.values()]
+    legend = f"{metric.title} in percent. The domains are given by their numbers."
+    tables = [Table("Runs with a fixed split of domains, by validation", header, rows, len(splits) == 1, legend)]
     for split, chosen in choices.items():
         method = f"validation, testing {_as_ranges(split.test_envs)} and validating {_as_ranges(split.validation_envs)}"
         tables.append(gain_table(as_table(chosen), method))
@@ -66,14 +69,25 @@ def _has_metrics(record: Record) -> bool:
 def _winner_of_each_trial(runs: list[Run]) -> list[Candidate]:
     by_trial: dict[int, list[Candidate]] = defaultdict(list)
     for run in runs:
-        by_trial[run.args["trial_seed"]] += [Candidate(record["val_acc"], run, record) for record in run.records]
+        key = f"val_{run.metric.ending}"
+        by_trial[run.args["trial_seed"]] += [Candidate(record[key], run, record) for record in run.records]
     return [max(by_trial[trial], key=lambda candidate: candidate.val) for trial in sorted(by_trial)]
 
 
-def _scores(winners: list[Record], marked: bool) -> list[Score | None]:
-    """The six columns of numbers, from each trial's selected record."""
-    columns = [[_on_training_domains(record, metric) for record in winners] for metric in ("acc", "top5")]
-    columns += [[record.get(name) for record in winners] for name in _METRICS]
+def _columns(metric: Metric, records: pd.DataFrame) -> dict[str, str]:
+    """The ending of the keys of each metric that is shown, and what the header calls it."""
+    if metric != ACCURACY:
+        return {metric.ending: metric.words}
+    imbalance = max(record.get("imbalance", 1) for record in records["record"])
+    unasked = metrics_to_show(metric, imbalance)[1:]
+    return {"acc": "top-1", "top5": "top-5"} | {other.ending: other.name for other in unasked}
+
+
+def _scores(winners: list[Record], endings: list[str], marked: bool) -> list[Score | None]:
+    """The columns of numbers, from each trial's selected record."""
+    columns = [[_on_training_domains(record, ending) for record in winners] for ending in endings]
+    for group in ("val", "test"):
+        columns += [[record.get(f"{group}_{ending}") for record in winners] for ending in endings]
     scores: list[Score | None] = []
     for column in columns:
         values = [value for value in column if value is not None]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from ..settings.metrics import AUROC
 from .datasets import domain_names
 from .fixed_splits import has_fixed_split
 from .runs import Run
@@ -69,6 +70,8 @@ def _gaps_in_cells(
             if missing:
                 state = "incomplete" if has_result else "empty"
                 yield [dataset, algorithm, name, state, _describe(missing, len(needed), failures)]
+            elif not has_result and next(iter(jobs)).metric == AUROC:
+                yield [dataset, algorithm, name, "empty", "The rows that score it or select for it have one class."]
             elif not has_result:
                 yield [dataset, algorithm, name, "empty", "Its jobs share no step, or repeat one."]
 

@@ -1,10 +1,12 @@
 """Reads a run's records, which are the lines of DomainBed's results.jsonl."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import DaermError
+from ..settings.metrics import ACCURACY, AUROC, Metric
 
 Record = dict[str, Any]
 
@@ -42,9 +44,24 @@ def env_count(record: Record) -> int:
     return count
 
 
-def accuracy(record: Record, env: int, split: str) -> float:
-    """The accuracy, from 0 to 1, on a domain's "in" or "out" split. Selection and the tables read scores only here."""
-    return record[f"env{env}_{split}_acc"]
+def score(record: Record, env: int, split: str, metric: Metric) -> float:
+    """A metric, from 0 to 1, on a domain's "in" or "out" split. The AUROC of a split with one class is NaN."""
+    value = record[f"env{env}_{split}_{metric.ending}"]
+    return math.nan if value is None else value
+
+
+def holds(record: Record, metric: Metric) -> bool:
+    """Whether the record has this metric for every split, and for validation. DomainBed's have the accuracy alone."""
+    if metric == ACCURACY:
+        return True
+    keys = [f"env{env}_{split}_{metric.ending}" for env in range(env_count(record)) for split in ("in", "out")]
+    has_splits = all(key in record and (record[key] is None or _is_share(record[key])) for key in keys)
+    return has_splits and _is_share(record.get(f"val_{metric.ending}"))
+
+
+def has_auroc(record: Record, env: int) -> bool:
+    """Whether a test domain has two classes or more. The record must hold the AUROC."""
+    return not math.isnan(score(record, env, "in", AUROC))
 
 
 def training_envs(record: Record) -> list[int]:

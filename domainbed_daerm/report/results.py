@@ -4,11 +4,16 @@ Each function takes `records`, which are a Sweep's, or `selected`, which is what
 is the title of the method that selected.
 """
 
+from dataclasses import replace
+
 import pandas as pd
 
+from ..settings.metrics import ACCURACY, AUROC, BALANCED, flatters
 from .datasets import domain_names
+from .records import has_auroc, holds
 from .relevance import used_among
 from .runs import Run
+from .selection import metric_in, rescored
 from .statistics import Gain, differences, mean_and_error
 from .tables import Score, Table
 from .variants import name_in
@@ -32,19 +37,37 @@ def score_of(trials: pd.DataFrame) -> Score | None:
 def scores_by_domain(chosen: pd.DataFrame, domain_count: int) -> list[Score | None]:
     """One row of the accuracy table, from the part of `selected` that belongs to it: each domain, then their mean."""
     scores = [score_of(chosen[chosen["env"] == env]) for env in range(domain_count)]
-    return [*scores, _mean_of(scores)]
+    return [*scores, _mean_of([scores[env] for env in _envs_to_average(chosen, domain_count)])]
 
 
 def accuracy_table(records: pd.DataFrame, selected: pd.DataFrame, dataset: str, method: str) -> Table:
-    """Each algorithm's accuracy on each test domain of one dataset."""
+    """Each algorithm's score on each test domain of one dataset."""
     names = domain_names(records, dataset)
     on_dataset = selected[selected["dataset"] == dataset]
     rows = []
     for algorithm in algorithm_order(records[records["dataset"] == dataset]):
         chosen = on_dataset[on_dataset["algorithm"] == algorithm]
         rows.append([algorithm, *scores_by_domain(chosen, len(names))])
-    legend = f"Accuracy in percent on each held-out domain{_over_trials(on_dataset)}."
-    return Table(f"{dataset}, by {method}", ["Algorithm", *names, "Avg"], rows, is_ranked=True, legend=legend)
+    legend = f"{metric_in(selected).title} in percent on each held-out domain{_over_trials(on_dataset)}."
+    title = f"{dataset}{_in_metric(selected)}, by {method}"
+    return Table(title, ["Algorithm", *names, "Avg"], rows, is_ranked=True, legend=legend)
+
+
+def uneven_tables(records: pd.DataFrame, selected: pd.DataFrame, dataset: str, method: str) -> list[Table]:
+    """The balanced accuracy of the same checkpoints, if the classes are so uneven that the accuracy flatters."""
+    on_dataset = selected[selected["dataset"] == dataset]
+    if not accuracy_flatters(on_dataset):
+        return []
+    table = accuracy_table(records, rescored(on_dataset, BALANCED), dataset, method)
+    return [replace(table, title=f"{table.title} of the accuracy")]
+
+
+def accuracy_flatters(selected: pd.DataFrame) -> bool:
+    """Whether these results are accuracies on uneven classes, and their records also hold the balanced accuracy."""
+    if selected.empty or not all(holds(record, BALANCED) for record in selected["record"]):
+        return False
+    imbalance = max(record.get("imbalance", 1) for record in selected["record"])
+    return flatters(metric_in(selected), imbalance)
 
 
 def averages_table(records: pd.DataFrame, selected: pd.DataFrame, method: str) -> Table:
@@ -58,8 +81,10 @@ def averages_table(records: pd.DataFrame, selected: pd.DataFrame, method: str) -
             chosen = selected[(selected["algorithm"] == algorithm) & (selected["dataset"] == dataset)]
             scores.append(None if chosen.empty else _over_domains(chosen, domain_counts[dataset]))
         rows.append([algorithm, *scores, _mean_of(scores)])
-    legend = f"Accuracy in percent, averaged over each dataset's held-out domains{_over_trials(selected)}."
-    return Table(f"Averages, by {method}", ["Algorithm", *datasets, "Avg"], rows, is_ranked=True, legend=legend)
+    metric = metric_in(selected).title
+    legend = f"{metric} in percent, averaged over each dataset's held-out domains{_over_trials(selected)}."
+    title = f"Averages{_in_metric(selected)}, by {method}"
+    return Table(title, ["Algorithm", *datasets, "Avg"], rows, is_ranked=True, legend=legend)
 
 
 def gain_table(selected: pd.DataFrame, method: str) -> Table:
@@ -73,8 +98,9 @@ def gain_table(selected: pd.DataFrame, method: str) -> Table:
             bounds = [Score(gain.mean - gain.margin, None, marked), Score(gain.mean + gain.margin, None, marked)]
         rows.append([dataset, algorithm, baseline, Score(gain.mean, None, marked), *bounds, gain.basis])
     header = ["Dataset", "Algorithm", "Baseline", "Gain", "95% from", "95% to", "Paired over"]
-    legend = "The difference in accuracy on held-out domains, in points, with its paired 95% t interval."
-    return Table(f"Gain over the baseline, by {method}", header, rows, legend=legend)
+    metric = metric_in(selected).words
+    legend = f"The difference in {metric} on held-out domains, in points, with its paired 95% t interval."
+    return Table(f"Gain over the baseline{_in_metric(selected)}, by {method}", header, rows, legend=legend)
 
 
 def winners_table(records: pd.DataFrame, selected: pd.DataFrame, method: str) -> Table:
@@ -91,14 +117,27 @@ def winners_table(records: pd.DataFrame, selected: pd.DataFrame, method: str) ->
             settings = ", ".join(f"{name}={_brief(choice.run.hparams.get(name))}" for name in searched)
             rows.append([*place, val, test, settings or "only one draw"])
     header = ["Dataset", "Algorithm", "Test domain", "Trial", "Draw", "Step", "Validation", "Test", "Settings"]
-    legend = "The selected checkpoints, with their accuracies in percent."
+    legend = f"The selected checkpoints, with their {metric_in(selected).words} in percent."
     return Table(f"Winning settings, by {method}", header, rows, legend=legend)
+
+
+def _in_metric(selected: pd.DataFrame) -> str:
+    """What a title says of the metric."""
+    metric = metric_in(selected)
+    return "" if metric == ACCURACY else f", in {metric.words}"
+
+
+def _envs_to_average(chosen: pd.DataFrame, domain_count: int) -> list[int]:
+    """All domains but those that have one class, and so no AUROC."""
+    if metric_in(chosen) != AUROC:
+        return list(range(domain_count))
+    return [env for env in range(domain_count) if all(has_auroc(record, env) for record in chosen["record"])]
 
 
 def _mean_of(scores: list[Score | None]) -> Score | None:
     """None unless every score is there."""
     present = [score for score in scores if score is not None]
-    if len(present) < len(scores):
+    if not present or len(present) < len(scores):
         return None
     mean = sum(score.mean for score in present) / len(present)
     return Score(mean, None, any(score.marked for score in present))
@@ -113,7 +152,7 @@ def _over_domains(chosen: pd.DataFrame, domain_count: int) -> Score | None:
     by_trial = chosen.groupby("trial")
     trials = by_trial[["test", "marked"]].mean()
     if not all(run.is_from_domainbed for run in chosen["run"]):
-        trials = trials[by_trial.size() == domain_count]
+        trials = trials[by_trial.size() == len(_envs_to_average(chosen, domain_count))]
     return score_of(trials)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import DaermError
+from ..settings.metrics import ACCURACY, Metric
 from ..storage import comparisons, provenance
 from .records import Record, names_a_job, read_run
 
@@ -36,6 +37,8 @@ class Run:
         The folder from which its relative paths start, or "" if that is not known.
     group
         If it belongs to a `daerm compare`, the domains on which that scores it.
+    metric
+        What the report selects by and shows. The job itself may have selected by another.
     """
 
     name: str
@@ -47,6 +50,7 @@ class Run:
     weights_digest: str | None = None
     working_folder: str = ""
     group: tuple[int, ...] | None = None
+    metric: Metric = ACCURACY
 
     @property
     def algorithm(self) -> str:

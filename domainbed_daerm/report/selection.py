@@ -2,18 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from .records import Record, accuracy, env_count, training_envs
+from ..settings.metrics import ACCURACY, Metric
+from .records import Record, env_count, score, training_envs
 from .runs import Run
 
 
 class Candidate(NamedTuple):
-    """A checkpoint that could be chosen, with its validation accuracy."""
+    """A checkpoint that could be chosen, with its validation score."""
 
     val: float
     run: Run
@@ -54,20 +55,23 @@ class Method:
     needs_pairs: bool = False
 
 
-def training_domain_accuracy(record: Record) -> float:
-    """The mean accuracy on the training domains' `out` splits."""
-    return float(np.mean([accuracy(record, env, "out") for env in training_envs(record)]))
+def training_domain_score(record: Record, metric: Metric = ACCURACY) -> float:
+    """The metric on the training domains' `out` splits, for a run without validation domains."""
+    if metric != ACCURACY:
+        # Where a domain lacks a class, this is not the plain mean over domains. See `mean_over_sites`.
+        return record[f"val_{metric.ending}"]
+    return float(np.mean([score(record, env, "out", metric) for env in training_envs(record)]))
 
 
 def _by_training_domains(runs: list[Run], env: int) -> list[Candidate]:
     """Every step, by the training domains' `out` splits."""
-    return [Candidate(training_domain_accuracy(record), run, record) for run, record in _scored_on(env, runs)]
+    return [Candidate(training_domain_score(record, run.metric), run, record) for run, record in _scored_on(env, runs)]
 
 
 def _by_test_domain(runs: list[Run], env: int) -> list[Candidate]:
     """The last step alone, by the test domain's `out` split."""
     checkpoints = sorted(_scored_on(env, runs), key=lambda checkpoint: checkpoint[1]["step"])
-    return [Candidate(accuracy(record, env, "out"), run, record) for run, record in checkpoints[-1:]]
+    return [Candidate(score(record, env, "out", run.metric), run, record) for run, record in checkpoints[-1:]]
 
 
 def _by_leaving_one_out(runs: list[Run], env: int) -> list[Candidate]:
@@ -77,7 +81,7 @@ def _by_leaving_one_out(runs: list[Run], env: int) -> list[Candidate]:
         if run.is_pair:
             (second,) = set(run.held_out) - {env}
             for record in run.records:
-                second_scores[record["step"]][second] = accuracy(record, second, "in")
+                second_scores[record["step"]][second] = score(record, second, "in", run.metric)
 
     by_step = defaultdict(list)
     for run, record in _scored_on(env, runs):
@@ -89,7 +93,8 @@ def _by_leaving_one_out(runs: list[Run], env: int) -> list[Candidate]:
         scores = second_scores[step]
         # As in DomainBed, a step counts only if it has one record, and every other domain has validated it.
         if len(by_step[step]) == 1 and len(scores) == env_count(record) - 1:
-            val = np.sum([scores[second] for second in sorted(scores)]) / len(scores)
+            defined = [scores[second] for second in sorted(scores) if not np.isnan(scores[second])]
+            val = np.sum(defined) / len(defined) if defined else np.nan
             candidates.append(Candidate(val, run, record))
     return candidates
 
@@ -135,7 +140,7 @@ def select(records: pd.DataFrame, method: Method) -> pd.DataFrame:
 
 
 def choice_of(winner: Candidate, dataset: str, algorithm: str, baseline: str | None, env: int, marked: bool) -> Choice:
-    """The winner as a row of `select`'s table, with its accuracy on the test domain `env`."""
+    """The winner as a row of `select`'s table, with its score on the test domain `env`."""
     return Choice(
         dataset=dataset,
         algorithm=algorithm,
@@ -145,7 +150,7 @@ def choice_of(winner: Candidate, dataset: str, algorithm: str, baseline: str | N
         draw=winner.run.args["hparams_seed"],
         step=winner.record["step"],
         val=winner.val,
-        test=accuracy(winner.record, env, "in"),
+        test=score(winner.record, env, "in", winner.run.metric),
         marked=marked,
         run=winner.run,
         record=winner.record,
@@ -153,8 +158,19 @@ def choice_of(winner: Candidate, dataset: str, algorithm: str, baseline: str | N
 
 
 def as_table(choices: Iterable[Choice]) -> pd.DataFrame:
-    """A table with these rows, which has its columns even if it is empty."""
-    return pd.DataFrame(list(choices), columns=list(Choice._fields))
+    """A table of the choices that have a test score. It has its columns even if it is empty."""
+    return pd.DataFrame([choice for choice in choices if not np.isnan(choice.test)], columns=list(Choice._fields))
+
+
+def metric_in(table: pd.DataFrame) -> Metric:
+    """The metric of a Sweep's records, or of what `select` made of them."""
+    return ACCURACY if table.empty else table["run"].iloc[0].metric
+
+
+def rescored(selected: pd.DataFrame, metric: Metric) -> pd.DataFrame:
+    """The same checkpoints, with their test scores in another metric. Their records must hold it."""
+    tests = [score(choice.record, choice.env, "in", metric) for choice in selected.itertuples()]
+    return selected.assign(test=tests, run=[replace(run, metric=metric) for run in selected["run"]])
 
 
 def _winner(runs: list[Run], env: int, method: Method) -> Candidate | None:
@@ -164,7 +180,8 @@ def _winner(runs: list[Run], env: int, method: Method) -> Candidate | None:
         by_draw[run.args["hparams_seed"]].append(run)
     winner = None
     for draw in sorted(by_draw):
-        best = max(method.candidates(by_draw[draw], env), key=lambda candidate: candidate.val, default=None)
+        candidates = [each for each in method.candidates(by_draw[draw], env) if not np.isnan(each.val)]
+        best = max(candidates, key=lambda candidate: candidate.val, default=None)
         if best is not None and (winner is None or best.val >= winner.val):
             winner = best
     return winner

@@ -2,16 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
 
 from ..core.errors import DaermError, choices_hint
+from ..settings.metrics import ACCURACY, METRICS, Metric, metric_of_job
 from .datasets import dataset_labels
 from .doubts import Doubt, doubts_about_gain, doubts_about_repeats, doubts_about_row, doubts_about_run
-from .records import env_count
+from .records import env_count, holds
 from .relevance import used_among
 from .runs import Run, find_runs
 from .variants import Rows
@@ -52,7 +53,7 @@ class Sweep:
     doubts: list[str]
 
 
-def read_sweep(*folders: Path, baseline: str | None = None) -> Sweep:
+def read_sweep(*folders: Path, baseline: str | None = None, metric: str | None = None) -> Sweep:
     """Read the runs in some folders.
 
     Parameters
@@ -62,10 +63,13 @@ def read_sweep(*folders: Path, baseline: str | None = None) -> Sweep:
     baseline
         The label of the row with which all others are compared. By default each adaptive algorithm is compared
         with its own baseline.
+    metric
+        What to select by and to show. By default it is the runs' own, if they share one, and else the accuracy.
     """
     warnings: list[str] = []
     runs = find_runs(folders, warnings)
     _check_for_records(folders, runs, warnings)
+    runs = _scored_by(METRICS[metric] if metric else _shared_metric(runs), runs, warnings)
 
     jobs = {}
     baselines = {}
@@ -103,6 +107,29 @@ def _check_for_records(folders: Sequence[Path], runs: list[Run], warnings: list[
             listed = "".join(f"\n  {cause}" for cause in causes[:_MOST_CAUSES])
             raise DaermError(f"{message} Give a sweep's --output_dir.{listed}")
         warnings.append(message)
+
+
+def _shared_metric(runs: list[Run]) -> Metric:
+    metrics = {metric_of_job(run.args) for run in runs if run.records}
+    return metrics.pop() if len(metrics) == 1 else ACCURACY
+
+
+def _scored_by(metric: Metric, runs: list[Run], warnings: list[str]) -> list[Run]:
+    """The runs whose records hold this metric, each set to show it."""
+    lacking = [run for run in runs if not all(holds(record, metric) for record in run.records)]
+    kept = [replace(run, metric=metric) for run in runs if run not in lacking]
+    who_records = (
+        "DomainBed's own script and earlier releases record the accuracy alone, and with over two classes "
+        "`daerm train` records the AUROC only under --metric auroc."
+    )
+    if not any(run.records for run in kept):
+        raise DaermError(f"No run's records hold the {metric.words}. {who_records} Leave out --metric, or train again.")
+    if lacking:
+        warnings.append(
+            f"{len(lacking)} runs, such as {lacking[0].name}, are left out, since their records lack the "
+            f"{metric.words}. {who_records}"
+        )
+    return kept
 
 
 def _by_dataset(runs: list[Run]) -> dict[str, list[Run]]:

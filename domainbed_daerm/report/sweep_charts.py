@@ -7,9 +7,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from .figures import literal, new_axes
-from .records import accuracy
+from .records import score
 from .results import algorithm_order, scores_by_domain
-from .selection import training_domain_accuracy
+from .selection import metric_in, training_domain_score
 from .statistics import Gain, differences, margin_of, mean_and_error
 
 _GROUP_WIDTH = 0.8  # of the distance between two domains
@@ -33,11 +33,12 @@ def accuracy_chart(selected: pd.DataFrame, dataset: str, domains: list[str], col
     for label in algorithm_order(selected):
         chosen = selected[selected["algorithm"] == label]
         scores = scores_by_domain(chosen, len(domains))
-        heights = [np.nan if score is None else score.mean for score in scores]
-        whiskers = [np.nan if score is None or score.error is None else score.error for score in scores]
+        heights = [np.nan if cell is None else cell.mean for cell in scores]
+        whiskers = [np.nan if cell is None or cell.error is None else cell.error for cell in scores]
         series.append(_Series(label, heights, whiskers, chosen["marked"].any()))
     has_errors = any(np.isfinite(each.whiskers).any() for each in series)
-    y_label = "accuracy (%), with standard errors" if has_errors else "accuracy (%), in one trial"
+    errors = "with standard errors" if has_errors else "in one trial"
+    y_label = f"{metric_in(selected).words} (%), {errors}"
     return _bars(series, dataset, y_label, domains, colours)
 
 
@@ -67,13 +68,15 @@ def gain_chart(selected: pd.DataFrame, dataset: str, domains: list[str], colours
 
 def curves_chart(selected: pd.DataFrame, dataset: str, colours: dict[str, str]) -> Axes:
     """The winning draws during training: the mean over test domains, with its standard error over trials."""
-    axes = new_axes(f"{dataset}: unseen domains, and training-domain validation (dashed)", "step", "accuracy (%)")
+    metric = metric_in(selected)
+    title = f"{dataset}: unseen domains, and training-domain validation (dashed)"
+    axes = new_axes(title, "step", f"{metric.words} (%)")
     for label in algorithm_order(selected):
         points = []
         for choice in selected[selected["algorithm"] == label].itertuples():
             for record in choice.run.records:
-                test = accuracy(record, choice.env, "in")
-                points.append((record["step"], choice.trial, test, training_domain_accuracy(record)))
+                test = score(record, choice.env, "in", metric)
+                points.append((record["step"], choice.trial, test, training_domain_score(record, metric)))
         table = pd.DataFrame(points, columns=["step", "trial", "test", "val"])
         by_step = table.groupby(["step", "trial"]).mean().groupby("step")
 

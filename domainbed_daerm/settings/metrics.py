@@ -45,8 +45,11 @@ def metric_of_job(args: Mapping[str, Any]) -> Metric:
     return METRICS.get(str(args.get("metric")), ACCURACY)
 
 
+def flatters(metric: Metric, imbalance: float) -> bool:
+    """Whether the metric is the accuracy, on classes so uneven that a model which ignores a rare one looks good."""
+    return metric == ACCURACY and imbalance >= UNEVEN_RATIO
+
+
 def metrics_to_show(chosen: Metric, imbalance: float) -> list[Metric]:
-    """The chosen metric, and the balanced accuracy too if classes are so uneven that the accuracy would flatter."""
-    if chosen == ACCURACY and imbalance >= UNEVEN_RATIO:
-        return [chosen, BALANCED]
-    return [chosen]
+    """The chosen metric, and the balanced accuracy too if the chosen one flatters."""
+    return [chosen, BALANCED] if flatters(chosen, imbalance) else [chosen]
