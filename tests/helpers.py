@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import TensorDataset
 
 from domainbed_daerm.data.feeding.feed import Feed
@@ -82,6 +83,19 @@ def assert_same_tensors(a, b, **tolerance):
         torch.testing.assert_close(
             a[name].cpu(), b[name].cpu(), **(tolerance or {"rtol": 0, "atol": 0}), msg=lambda m, n=name: f"{n}: {m}"
         )
+
+
+class Operations(TorchDispatchMode):
+    """Lists the operations that torch runs within it. On a GPU, each would be about one launch."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if not operation.is_view:
+            self.names.append(operation.__name__)
+        return operation(*args, **(kwargs or {}))
 
 
 def wait_for(condition, seconds=120):

@@ -113,6 +113,8 @@ class Bridged(ERM, AdaptsToEnvironments):
             read_labels=lambda: [labels_of(environment.in_split) for environment in environments],
             total_steps=script_variable("n_steps"),
             cache_label=_cache_label(sources, self.input_shape),
+            # The script saves nothing after an error, so the optimiser need not wait until the loss has been read.
+            waits_each_step=not in_stock_script(),
             evaluates_before_saving=in_stock_script(),
         )
         if self.status.pretrained:

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ALGORITHMS, DEVICE, TINY, UNMENDED, assert_same_tensors, flipping_domains, prepared
+from helpers import ALGORITHMS, DEVICE, TINY, UNMENDED, Operations, assert_same_tensors, flipping_domains, prepared
 
 from domainbed_daerm import DAERM, DaermError, DAERMPlus, coral_penalty, mmd_penalty
 from domainbed_daerm.data.feeding.support import Support
+from domainbed_daerm.method.additions.averaging import WeightAverage
 from domainbed_daerm.method.losses import label_loss
 from domainbed_daerm.method.steps import draw_step
 
@@ -265,3 +266,20 @@ def test_torch_compile_trains_through_the_compiler_to_the_same_weights(monkeypat
         assert compiled.update(BATCHES) == pytest.approx(plain.update(BATCHES), rel=1e-4)
     assert len(graphs) == 1
     assert_same_tensors(compiled.state_dict(), plain.state_dict(), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("has_foreach", [True, False])
+def test_the_average_is_the_weighted_mean_in_a_few_operations_however_deep_the_network(monkeypatch, has_foreach):
+    if not has_foreach:
+        monkeypatch.delattr(torch, "_foreach_copy_")
+    network = torch.nn.Sequential(*(torch.nn.BatchNorm1d(2) for _ in range(20)))
+    average = WeightAverage(network, power=1)
+    for step, value in enumerate([3, 6, 12]):
+        for tensor in network.state_dict().values():
+            tensor.fill_(value)
+        with Operations() as operations:
+            average.update(network, step)
+    for name, tensor in average.network.state_dict().items():
+        expected = 12 if name.endswith("num_batches_tracked") else (1 * 3 + 2 * 6 + 3 * 12) / 6
+        torch.testing.assert_close(tensor, torch.full_like(tensor, expected))
+    assert (len(operations.names) == 2) == has_foreach
