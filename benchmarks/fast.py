@@ -1,38 +1,47 @@
 """What `fast` saves in a PACS job with ResNet-50, against DomainBed's own ERM. Use a quiet machine.
 
-Each row runs the start of a job through DomainBed's own calls, on splits of PACS's sizes. The whole job is estimated
-from that. On a GPU this takes a few minutes.
+Each row runs DomainBed's own train script for some steps and two evaluations, on splits of PACS's sizes. The whole job
+is estimated from that. On a GPU this takes a few minutes.
 """
 
 import argparse
+import gc
 import io
 import os
+import runpy
 import statistics
 import sys
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import timm
 import torch
-from common import hardware, use_domainbed
+from common import command, hardware, use_domainbed
 from PIL import Image
 from safetensors.torch import save_file
+from torch import profiler
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from domainbed_daerm.networks.fast.recorder import PATIENCE
+from domainbed_daerm.report.records import read_run
 from domainbed_daerm.report.rendering import render
 from domainbed_daerm.report.tables import Table
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ON_GPU = torch.cuda.is_available()
 PACS_SIZES = (2048, 2344, 1670, 3929)
 PACS_CLASSES = 7
 JOB_STEPS = 5001
 JOB_EVALUATIONS = 18
-PROFILED_STEPS = 8
+TRACED_STEPS = 16
+STEPS_BEFORE_TRACE = PATIENCE + 8  # by then the graphs are captured
 
 
 @dataclass(frozen=True)
@@ -41,56 +50,55 @@ class Row:
 
     label: str
     algorithm: str = "ERM"
-    fast_data: bool = True
-    fast_backbone: bool = True
+    fast: bool = True
     bf16: bool | None = None
     graphs: bool = True
 
 
 ROWS = {
-    "stock": Row("stock ERM", fast_data=False, fast_backbone=False, graphs=False),
-    "store": Row("ERM with the store and augmentation on the device", fast_backbone=False, graphs=False),
-    "eager": Row("ERM with `fast`, without graphs", graphs=False),
-    "float32": Row("ERM with `fast` in float32", bf16=False),
-    "ERM": Row("ERM with `fast`"),
-    "DAERM": Row("DAERM with `fast`, without its pretraining", "DAERM"),
-    "DAMatch": Row("DAMatch with `fast`", "DAMatch"),
+    "stock": Row("stock ERM", fast=False),
+    "eager": Row("ERM with fast, without graphs", graphs=False),
+    "float32": Row("ERM with fast in float32", bf16=False),
+    "ERM": Row("ERM with fast"),
+    "DAERM": Row("DAERM with fast, without its pretraining", "DAERM"),
+    "plain-DAMatch": Row("DAMatch without fast", "DAMatch", fast=False),
+    "DAMatch": Row("DAMatch with fast", "DAMatch"),
 }
 
 
+@dataclass(frozen=True)
 class Job:
-    """The loaders and the algorithm that DomainBed's `train` would make, with the first domain held out."""
+    """A job of DomainBed's on the PACS in `data`, with the first domain held out."""
 
-    def __init__(self, row: Row, data: Path, given: dict[str, Any]) -> None:
-        from domainbed import algorithms, datasets, hparams_registry
-        from domainbed.lib import misc
-        from domainbed.lib.fast_data_loader import FastDataLoader, InfiniteDataLoader
+    row: Row
+    data: Path
+    hparams: dict[str, Any]
 
-        self.row = row
-        hparams = hparams_registry.default_hparams(row.algorithm, "PACS") | given | {"bf16": row.bf16}
-        dataset = datasets.PACS(str(data), [0], hparams | {"fast": row.fast_data})
-        out_splits, in_splits = zip(*(misc.split_dataset(domain, len(domain) // 5) for domain in dataset))
-        workers = dataset.N_WORKERS
-        training = [InfiniteDataLoader(split, None, hparams["batch_size"], workers) for split in in_splits[1:]]
-        self.minibatches = zip(*training)
-        self.loaders = [FastDataLoader(split, 64, workers) for split in (*in_splits, *out_splits)]
-        self.images = sum(map(len, dataset))
-        kind = algorithms.get_algorithm_class(row.algorithm)
-        self.algorithm = kind(dataset.input_shape, PACS_CLASSES, len(training), hparams | {"fast": row.fast_backbone})
-        self.algorithm.to(DEVICE)
-
-    def step(self) -> None:
-        """One training step."""
+    def run(self, steps: int, after_step: Callable[[], None], score: Callable[..., float]) -> list[dict[str, Any]]:
+        """Its records, which are of the first and the last step. `score` takes the place of `misc.accuracy`."""
         os.environ["DAERM_GRAPHS"] = "1" if self.row.graphs else "0"
-        self.algorithm.update([(x.to(DEVICE), y.to(DEVICE)) for x, y in next(self.minibatches)])
-
-    def evaluate(self) -> None:
-        """Score all eight splits, as at a checkpoint."""
-        from domainbed.lib import misc
-
-        for loader in self.loaders:
-            misc.accuracy(self.algorithm, loader, None, DEVICE)
-        self.algorithm.state_dict()
+        with tempfile.TemporaryDirectory() as folder:
+            _, _, *words = command(
+                "domainbed.scripts.train",
+                algorithm=self.row.algorithm,
+                dataset="PACS",
+                data_dir=self.data,
+                steps=steps,
+                checkpoint_freq=steps,
+                hparams=self.hparams | {"fast": self.row.fast, "bf16": self.row.bf16},
+                skip_model_save=True,
+                output_dir=folder,
+            )
+            with (
+                mock.patch("sys.argv", words),
+                mock.patch("domainbed.lib.misc.accuracy", score),
+                register_optimizer_step_post_hook(lambda *_: after_step()),
+                redirect_stdout(io.StringIO()),
+                redirect_stderr(sys.stderr),  # the script replaces both streams, and these put them back
+            ):
+                runpy.run_module(words[0], run_name="__main__", alter_sys=True)
+            gc.collect()  # which ends its loaders' workers
+            return read_run(Path(folder), [])
 
 
 @dataclass(frozen=True)
@@ -102,35 +110,38 @@ class Times:
     job: float
 
 
-def seconds(work: Callable[[], object], repeats: int = 1) -> float:
-    """The time for all the repeats, until the device has finished them."""
-    began = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter() - began
-
-
 def timed(job: Job, steps: int) -> Times:
     """The first steps and the first evaluation, which capture the graphs, count once in the job's time."""
-    first_steps = steps // 2  # also uses up the batches that the loaders' workers have made in advance
-    start = seconds(job.step, first_steps) + seconds(job.evaluate)
-    start += seconds(job.step, first_steps)
-    step = seconds(job.step, steps) / steps
-    evaluation = seconds(job.evaluate) * sum(PACS_SIZES) / job.images
-    whole = start + (JOB_STEPS - 2 * first_steps) * step + (JOB_EVALUATIONS - 1) * evaluation
-    return Times(step, evaluation, whole)
+    from domainbed.lib.misc import accuracy
+
+    step_ends = []
+    split_seconds = []
+
+    def timed_accuracy(*arguments: Any) -> float:
+        began = time.perf_counter()
+        found = accuracy(*arguments)
+        split_seconds.append(time.perf_counter() - began)
+        return found
+
+    first, last = job.run(steps, lambda: step_ends.append(time.perf_counter()), timed_accuracy)
+    # Only the later steps count, since the loaders' workers get ahead while the first evaluation runs.
+    counted = steps // 2
+    step = (step_ends[-1] - step_ends[-1 - counted]) / counted
+    images = len(list(job.data.glob("PACS/*/*/*")))
+    evaluation = sum(split_seconds[len(split_seconds) // 2 :]) * sum(PACS_SIZES) / images
+    measured = first["step_time"] + (steps - 1) * last["step_time"] + sum(split_seconds)
+    return Times(step, evaluation, measured + (JOB_STEPS - steps) * step + (JOB_EVALUATIONS - 2) * evaluation)
 
 
 def host_work(job: Job) -> list[str]:
     """From CUDA's own trace: a step's launches outside the graphs, and the time from its wait to the next replay."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        seconds(job.step, PROFILED_STEPS)
+    schedule = profiler.schedule(wait=STEPS_BEFORE_TRACE - 1, warmup=1, active=TRACED_STEPS, repeat=1)
+    with profiler.profile(activities=[profiler.ProfilerActivity.CUDA], schedule=schedule) as trace:
+        job.run(STEPS_BEFORE_TRACE + TRACED_STEPS + 1, trace.step, score=lambda *_: 0.0)
     launches = 0
     gaps = []
     waited_until = None
-    for event in sorted(profile.events(), key=lambda event: event.time_range.start):
+    for event in sorted(trace.events(), key=lambda event: event.time_range.start):
         if event.name.startswith(("cudaLaunchKernel", "cuLaunchKernel", "cudaMemcpy", "cudaMemset")):
             launches += 1
         elif event.name in ("cudaStreamSynchronize", "cudaEventSynchronize"):
@@ -139,7 +150,7 @@ def host_work(job: Job) -> list[str]:
             gaps.append((event.time_range.start - waited_until) / 1000)
             waited_until = None
     gap = f"{statistics.mean(gaps):.1f} ms" if gaps else "not traced"
-    return [job.row.label, f"{launches / PROFILED_STEPS:.0f}", gap]
+    return [job.row.label, f"{launches / TRACED_STEPS:.0f}", gap]
 
 
 def made_up_pacs(root: Path, share: float) -> Path:
@@ -160,16 +171,15 @@ def made_up_pacs(root: Path, share: float) -> Path:
 
 def parse_arguments() -> argparse.Namespace:
     """The command line. A CPU gets far less work by default."""
-    on_gpu = DEVICE == "cuda"
-    usual_rows = list(ROWS) if on_gpu else ["stock", "ERM", "DAMatch"]
+    usual_rows = list(ROWS) if ON_GPU else ["stock", "ERM", "DAMatch"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data_dir", type=Path, help="the folder that holds PACS; default: made-up JPEGs")
     parser.add_argument("--freeze_bn", action="store_true", help="as in the paper; DomainBed leaves it off")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=usual_rows, help="ratios are to the first")
     parser.add_argument("--backbone", default="resnet50", help="a timm model, which gets random weights")
-    parser.add_argument("--batch_size", type=int, default=32 if on_gpu else 8)
-    parser.add_argument("--steps", type=int, default=48 if on_gpu else 2, help="how many are timed")
-    parser.add_argument("--share", type=float, default=1 if on_gpu else 0.01, help="of PACS's images to make up")
+    parser.add_argument("--batch_size", type=int, default=32 if ON_GPU else 8)
+    parser.add_argument("--steps", type=int, default=120 if ON_GPU else 4, help="the later half is timed")
+    parser.add_argument("--share", type=float, default=1 if ON_GPU else 0.01, help="of PACS's images to make up")
     return parser.parse_args()
 
 
@@ -179,10 +189,8 @@ def main() -> None:
     use_domainbed()
     warnings.filterwarnings("ignore", "This DataLoader will create")
     warnings.filterwarnings("error", "`fast` goes on without")  # or an eager run would be timed as a graph
-    torch.backends.cudnn.deterministic = True  # as DomainBed sets them
-    torch.backends.cudnn.benchmark = False
 
-    can_trace = DEVICE == "cuda" and torch.profiler.ProfilerActivity.CUDA in torch.profiler.supported_activities()
+    can_trace = ON_GPU and profiler.ProfilerActivity.CUDA in profiler.supported_activities()
     times: dict[str, Times] = {}
     to_trace = []
     with tempfile.TemporaryDirectory() as scratch:
@@ -203,7 +211,6 @@ def main() -> None:
             print(f"{job.row.label}: {times[job.row.label]}", file=sys.stderr, flush=True)
             if can_trace and name in ("ERM", "DAMatch"):
                 to_trace.append(job)
-            del job  # which ends its loaders' workers
         traced = [host_work(job) for job in to_trace]  # last, since the tracer slows every later launch
 
     first = next(iter(times.values()))
