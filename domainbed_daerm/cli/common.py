@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ..data.sites import Unlabelled
     from ..model import Model
 
-DATA_HELP = "a folder of images, a CSV or TSV manifest, '*.txt' lists, an .npz, or a dataset's name"
+DATA_HELP = "a folder of images, a manifest, '*.txt' lists, a CSV, TSV or parquet table, an .npz, or a dataset's name"
 
 
 def positive(text: str) -> int:
@@ -53,6 +53,11 @@ def add_splits(parser: argparse.ArgumentParser, effect: str = "") -> None:
     )
 
 
+def add_drop(parser: argparse.ArgumentParser) -> None:
+    """Add --drop."""
+    parser.add_argument("--drop", metavar="COLUMNS", help="columns of a table that are no features, like id,date")
+
+
 def add_skip_unreadable(parser: argparse.ArgumentParser) -> None:
     """Add --skip_unreadable."""
     parser.add_argument("--skip_unreadable", action="store_true", help="name unreadable images and go on without them")
@@ -72,7 +77,8 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
         help="the folder levels, like domain/split/class; * skips one (default: worked out)",
     )
     add("--columns", metavar="PAIRS", help="other column names, like path=filename,label=y,domain=location")
-    add("--encoding", metavar="NAME", help="of a manifest or list that is not Unicode, like cp1251")
+    add_drop(parser)
+    add("--encoding", metavar="NAME", help="of a text file that is not Unicode, like cp1251")
     add_splits(parser)
     add_root(parser)
     add("--skip_small_domains", action="store_true", help="leave out domains with too few inputs to split")
@@ -90,7 +96,8 @@ def add_unlabelled(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--layout", metavar="LEVELS", help="the folder level that names the sites, like domain (default: one site)")
     add("--columns", metavar="PAIRS", help="other column names, like path=filename,domain=location")
-    add("--encoding", metavar="NAME", help="of a manifest that is not Unicode, like cp1251")
+    add_drop(parser)
+    add("--encoding", metavar="NAME", help="of a text file that is not Unicode, like cp1251")
     add_splits(parser, "; here the rows of every split are used")
     add_root(parser)
     add_skip_unreadable(parser)
@@ -109,16 +116,20 @@ def open_for(model: "Model", source: Path, args: argparse.Namespace, adapts: boo
     adapts
         Whether the model will be adapted to these inputs, and will not just classify them.
     """
+    from ..data.checks.column_summary import column_lines
     from ..data.sites import open_unlabelled
     from ..settings.reading import Reading
 
     # This --layout names only the sites' level, so it is not the layout of a Reading.
     reading = Reading.among(vars(args) | {"layout": None})
     settings = model.trained.settings
-    found = open_unlabelled(source, reading, args.layout, settings, model.input_shape, args.skip_unreadable)
+    columns = model.intake.columns
+    found = open_unlabelled(source, reading, args.layout, settings, model.input_shape, args.skip_unreadable, columns)
     sites = set() if found.sites is None else set(found.sites.tolist())
     of_sites = f" of {len(sites)} sites" if sites else ""
     print(f"Read {len(found.names)} inputs{of_sites} from {source}.")
+    if columns and found.is_table:
+        print("\n".join(column_lines(columns, [found.inputs])))
 
     model.intake.check_arrays(found.inputs, found.made_by, reading)
     if args.layout and len(sites) > 1 and sites <= set(model.classes):

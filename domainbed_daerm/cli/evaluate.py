@@ -39,7 +39,8 @@ def run(args: argparse.Namespace) -> None:
 
     model = load(args.model).to(choose_device(args.device))
     reading = Reading.among(vars(args))
-    dataset = open_labelled(args.data, model.classes, model.trained.settings, reading, args.skip_unreadable)
+    settings = model.trained.settings
+    dataset = open_labelled(args.data, model.classes, settings, reading, args.skip_unreadable, model.intake.columns)
     envs = find_domains(args.test_envs, dataset.names) if args.test_envs else range(len(dataset.domains))
     trained_on = [dataset.names[env] for env in envs if dataset.names[env] in model.domains]
     if trained_on:

@@ -2,15 +2,20 @@
 
 import argparse
 import json
+from typing import TYPE_CHECKING
 
-from ..core.errors import DaermError
+from ..core.errors import DaermError, few
 from .common import add_device, add_model, add_output, add_unlabelled, check_output, open_for, path
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The flags of `daerm export`."""
     add_model(parser)
     parser.add_argument("--support", type=path, required=True, metavar="IMAGES", help="the site's unlabelled inputs")
+    parser.add_argument("--test_envs", metavar="NAME", help="the site to adapt to, if the support holds several")
     add_output(parser, "FILE.pt2|FILE.onnx")
     add_unlabelled(parser)
     add_device(parser)
@@ -21,8 +26,6 @@ def run(args: argparse.Namespace) -> None:
     check_output(args, ".pt2", ".onnx")
     description_file = args.output.with_name(args.output.name + ".json")
 
-    import numpy as np
-
     from ..core.devices import choose_device
     from ..model import load
     from ..storage.atomic import write_text
@@ -31,11 +34,9 @@ def run(args: argparse.Namespace) -> None:
     check_exportable(args.output)
     model = load(args.model).to(choose_device(args.device))
     support = open_for(model, args.support, args)
-    sites = len(support.by_site())
-    if sites > 1:
-        raise DaermError(f"{args.support} holds {sites} sites, and an export is adapted to one. Give one's inputs.")
-    adapted = model.adapt(model.read(support.inputs, "Adapting"))
-    first_inputs = support.inputs.take(np.arange(min(len(support.names), 5)))
+    rows = _rows_of_site(support.by_site(), args)
+    adapted = model.adapt(model.read(support.inputs.take(rows), "Adapting"))
+    first_inputs = support.inputs.take(rows[:5])
     network, example, preprocessing = model.for_export(adapted, first_inputs)
     error = write_export(network, example, args.output)
     description = {
@@ -48,3 +49,22 @@ def run(args: argparse.Namespace) -> None:
     write_text(description_file, json.dumps(description, indent=2) + "\n")
     print(f"Wrote {args.output}, and its classes and preprocessing to {description_file}.")
     print(f"Its logits are within {error:.1g} of the adapted model's.")
+
+
+def _rows_of_site(rows_by_site: "dict[str | None, np.ndarray]", args: argparse.Namespace) -> "np.ndarray":
+    """The rows of the support's only site, or of the one that --test_envs names."""
+    from ..data.names import ordered
+    from ..data.splits import find_domains
+
+    if args.test_envs is None and len(rows_by_site) == 1:
+        return next(iter(rows_by_site.values()))
+    names = ordered(site for site in rows_by_site if site is not None)
+    if not names:
+        raise DaermError(f"{args.support} names no sites. Leave out --test_envs, or see --columns and --layout.")
+    chosen = find_domains([args.test_envs], names) if args.test_envs else range(len(names))
+    if len(chosen) > 1:
+        raise DaermError(
+            f"{args.support} holds {len(names)} sites, and an export is adapted to one. "
+            f"Name one of {few(names)} in --test_envs."
+        )
+    return rows_by_site[names[chosen[0]]]

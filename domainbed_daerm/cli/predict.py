@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The flags of `daerm predict`."""
     add_model(parser)
-    parser.add_argument("images", type=path, metavar="IMAGES", help="a folder, a manifest, or an .npz with `x`")
+    parser.add_argument("images", type=path, metavar="IMAGES", help="a folder, manifest, table, or .npz with `x`")
     parser.add_argument("--support", type=path, help="other inputs of the same sites, to adapt to (default: IMAGES)")
     parser.add_argument("--probabilities", action="store_true", help="add a column for every class")
     add_output(parser, "FILE.csv")

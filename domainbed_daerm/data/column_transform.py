@@ -132,6 +132,11 @@ class TransformedInputs(Inputs):
         return self.layer(self.raw.load(self.rows[indices]))
 
 
+def as_read(inputs: Inputs) -> Inputs:
+    """The same rows, without any transform."""
+    return inputs.raw.take(inputs.rows) if isinstance(inputs, TransformedInputs) else inputs
+
+
 def as_json(transform: ColumnTransform | None) -> dict[str, Any] | None:
     """The transform as a model file stores it."""
     return dataclasses.asdict(transform) if transform else None

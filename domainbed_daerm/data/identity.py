@@ -18,6 +18,7 @@ from ..networks.pretrained.checkpoints import Checkpoint, file_and_place
 from ..settings.declared import Settings
 from ..storage.fingerprints import images_digest, remembered
 from .builders import digits
+from .column_transform import as_read
 from .domains import Dataset
 from .inputs import Inputs, digest_of, in_batches
 from .preprocessing import Preprocessing
@@ -50,7 +51,8 @@ def refuse_other_data(digest: str | None, digest_of_run: str | None, source: str
 def data_digest(dataset: Dataset, source: str) -> str:
     """A hash of the names, and of every row's input, label and split, in order.
 
-    It takes the inputs as they are stored, so no seed, held-out domain or setting changes it.
+    It takes the inputs as they are stored, before any standardising, so no seed, held-out domain or setting
+    changes it.
 
     Parameters
     ----------
@@ -65,7 +67,9 @@ def data_digest(dataset: Dataset, source: str) -> str:
     if dataset.has_files:
         inputs = images_digest([path for domain in domains for path in domain.inputs.rows])
     else:
-        inputs = _hash_of([_arrays_digest(domain.inputs) for domain in domains])
+        inputs = _hash_of([_arrays_digest(as_read(domain.inputs)) for domain in domains])
+    if dataset.columns:  # A cell holds only its category's number, and a model finds its columns by their names.
+        inputs = _hash_of([inputs, dataset.columns.names, dataset.columns.categories])
     splits = [domain.splits for domain in domains if domain.splits is not None]
     return labelled_digest(inputs, dataset.names, dataset.classes, [domain.labels for domain in domains], splits)
 

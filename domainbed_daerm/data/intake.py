@@ -79,14 +79,11 @@ class Intake:
 
     def from_frame(self, frame: Any) -> Tensor:
         """A DataFrame as one batch. Its columns go by name, or by position if the model was trained on an array."""
-        from .readers.frames import rows_of_frame  # pandas is slow to import.
+        from .readers.frames import rows_by_position, rows_of_frame  # pandas is slow to import.
 
         if self.columns is not None:
             return rows_of_frame(frame, self.columns)
-        x = self.checked(rows_of_frame(frame, Columns([str(name).strip() for name in frame.columns])))
-        if x.isnan().any():
-            raise DaermError("This model was trained on arrays, which have no missing cells. Fill in the table's.")
-        return x
+        return self.checked(rows_by_position(frame))
 
     def batches(self, source: Any, device: torch.device) -> Iterator[Tensor]:
         """The inputs of any source that `Model.adapt` takes, a batch at a time."""

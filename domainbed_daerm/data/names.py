@@ -32,7 +32,7 @@ BLANKS_AMONG_NUMBERS = {"NA", "na", "None", "none", "null", "?", "-", "."}  # Am
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?")
 _ANY_NUMBER = re.compile(r"[+-]?\d{1,15}([.,]\d+)?([eE][+-]?\d+)?")
-_INTEGER_AS_FLOAT = re.compile(r"(-?\d+)(\.0+|,00?)")
+INTEGER_AS_FLOAT = re.compile(r"(-?\d+)(\.0+|,00?)")
 
 
 class SplitInName(NamedTuple):
@@ -89,7 +89,7 @@ def respelt(column: list[str], reading: Reading) -> list[str]:
     names = set(column)
     integer_of = {}
     for name in names:
-        match = _INTEGER_AS_FLOAT.fullmatch(name)
+        match = INTEGER_AS_FLOAT.fullmatch(name)
         if match:
             integer_of[name] = match[1]
     names_after = {integer_of.get(name, name) for name in names}

@@ -11,6 +11,7 @@ from ..core.progress import note
 from ..settings.declared import Settings
 from ..settings.reading import LEVELS, Reading, levels_of
 from .checks.pictures import picture_problem
+from .columns import Columns
 from .domains import Dataset
 from .files import ImageFiles
 from .images import unreadable
@@ -22,6 +23,8 @@ from .readers.folders import find_images, read_site_tree, subfolders
 from .readers.layout import CONTAINER, are_splits
 from .readers.locator import refuse_misplaced
 from .readers.manifest import read_paths
+from .readers.other_formats import is_parquet, refuse_other_format
+from .readers.table_header import is_feature_table
 from .readers.text import read_text
 from .sources import Checking, check, dataset_of_readable, is_named, open_checked, refuse_options_of_other_forms
 
@@ -38,12 +41,15 @@ class Unlabelled:
         Each row's site, or None if nothing names them. They are never guessed, since folders may be classes.
     made_by
         For a file of features, the backbone and the steps that it says it was made with.
+    is_table
+        Whether they are the rows of a table of features.
     """
 
     inputs: Inputs
     names: list[str]
     sites: np.ndarray | None
     made_by: Preprocessing | None = None
+    is_table: bool = False
 
     def by_site(self) -> dict[str | None, np.ndarray]:
         """The row numbers of each site, in the order in which the sites appear. The one unnamed site is None."""
@@ -54,9 +60,15 @@ class Unlabelled:
 
 
 def open_unlabelled(
-    source: Path, reading: Reading, layout: str | None, settings: Settings, shape: tuple[int, ...], skip: bool
+    source: Path,
+    reading: Reading,
+    layout: str | None,
+    settings: Settings,
+    shape: tuple[int, ...],
+    skip: bool,
+    columns: Columns | None = None,
 ) -> Unlabelled:
-    """Read a folder, a manifest or arrays that need have no labels.
+    """Read a folder, a manifest, a table or arrays that need have no labels.
 
     Parameters
     ----------
@@ -68,14 +80,24 @@ def open_unlabelled(
         The model's settings, and the shape of its inputs.
     skip
         Leave out the images that cannot be decoded, and do not stop.
+    columns
+        Those of the table that the model was trained on, if it was.
     """
-    is_table = source.suffix.lower() in (".csv", ".tsv")
+    is_table = source.suffix.lower() in (".csv", ".tsv") or is_parquet(source)
     is_arrays = source.suffix.lower() in (".npz", ".npy")
+    if columns and not is_arrays and not source.is_dir():
+        refuse_other_format(source)
+        is_table = True
     if (layout and not source.is_dir()) or (reading.columns and not is_table and not is_arrays):
         raise DaermError(f"--layout is for a folder, and --columns for a manifest or arrays. Check them and {source}.")
 
     if reading.root and not is_table:  # This is no error, since the same flags serve the inputs and their support.
         note(f"--root is for a manifest, so it does not apply to {source}.")
+
+    if is_table and (columns or (len(shape) == 1 and is_feature_table(source, reading))):
+        from .readers.tables import read_unlabelled_table  # pandas is slow to import.
+
+        return Unlabelled(*read_unlabelled_table(source, reading, columns), is_table=True)
 
     if is_arrays:
         inputs, sites, made_by = read_unlabelled(source, settings, shape, reading)
@@ -113,14 +135,16 @@ def _sites_in(root: Path, paths: list[str], layout: str) -> list[str]:
     return [tidy(folder[depth]) for folder in folders]
 
 
-def open_labelled(data: str, classes: list[str], settings: Settings, reading: Reading, skip: bool) -> Dataset:
+def open_labelled(
+    data: str, classes: list[str], settings: Settings, reading: Reading, skip: bool, columns: Columns | None = None
+) -> Dataset:
     """Read any DATA, or a single site that names no domain, for a model to be scored on.
 
     The labels are numbered as in the model's `classes`, and any others past their end. With `skip`, the images that
-    cannot be decoded are left out.
+    cannot be decoded are left out. A table must have the model's `columns`.
     """
     root = Path(data).expanduser()
-    checking = Checking(skip, is_for_scoring=True)
+    checking = Checking(skip, is_for_scoring=True, columns=columns)
     may_be_site_folder = root.is_dir() and not reading.layout and not is_named(data)
     levels = _levels_of_one_site(root, set(classes), reading) if may_be_site_folder else None
     if levels is None:
@@ -130,7 +154,15 @@ def open_labelled(data: str, classes: list[str], settings: Settings, reading: Re
         dataset = dataset_of_readable(read_site_tree(root, levels, reading), settings, checking)
         dataset = dataclasses.replace(dataset, reading=reading)
         check(dataset, settings, checking)
+    if dataset.columns and columns is None:
+        _refuse_unlike_arrays(dataset, dataset.columns)
     return _numbered_as(classes, dataset, reading)
+
+
+def _refuse_unlike_arrays(table: Dataset, columns: Columns) -> None:
+    has_missing = any(batch.isnan().any() for domain in table.domains for batch in domain.inputs.batches())
+    if columns.categories or has_missing:
+        raise DaermError("This model was not trained on a table, so it takes no text or missing cells. Give numbers.")
 
 
 def _levels_of_one_site(root: Path, classes: set[str], reading: Reading) -> list[str] | None:

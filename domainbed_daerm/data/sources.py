@@ -1,4 +1,4 @@
-"""Opens DATA: a folder tree, a manifest, lists, an .npz or a name. Every command reads through here."""
+"""Opens DATA: a folder tree, a manifest, lists, a table, an .npz or a name. Every command reads through here."""
 
 import dataclasses
 import glob
@@ -14,6 +14,7 @@ from ..storage import catalog
 from .builders import digits
 from .checks.summary import summary
 from .checks.task import Finding, act_on, findings, signal_findings
+from .columns import Columns
 from .domains import Dataset
 from .images import even_sample, unreadable
 from .readers.arrays import read_arrays
@@ -21,6 +22,7 @@ from .readers.folders import read_domain_tree
 from .readers.listing import Listing
 from .readers.locator import refuse_misplaced
 from .readers.patterns import read_tables
+from .readers.table_header import is_feature_table
 from .splits import HOLDOUT, without_small_domains
 
 # Decoding more images than this before the first step would hold a large job up for hours.
@@ -47,6 +49,8 @@ class Checking:
         The images go into a store next, which decodes them all anyway.
     is_for_scoring
         A trained model is only scored on the data, so it need name no domain, and may have a single class.
+    columns
+        Those of the table that that model was trained on. A table is then read as having these.
     """
 
     skip_unreadable: bool = False
@@ -55,6 +59,7 @@ class Checking:
     show: Callable[[Dataset], str] | None = summary
     is_stored_next: bool = False
     is_for_scoring: bool = False
+    columns: Columns | None = None
 
 
 def is_named(data: str) -> bool:
@@ -108,7 +113,7 @@ def open_dataset(
     """
     if not is_named(data):
         return _open_path(Path(data).expanduser(), settings, reading, checking, set(), holdout)
-    if reading.layout or reading.columns or reading.encoding or reading.splits or reading.root:
+    if reading.layout or reading.columns or reading.drop or reading.encoding or reading.splits or reading.root:
         raise DaermError(f"{data} is read as it was added. To read it another way, give its path, or add it again.")
     if data == digits.NAME:
         return digits.rotated_digits(settings)
@@ -147,7 +152,12 @@ def _open_path(
     elif path.is_dir():
         listing, reading = read_domain_tree(path.absolute(), reading)
         dataset = dataset_of_readable(listing.without(skipped), settings, checking)
+    elif is_feature_table(files[0], reading):
+        from .readers.tables import read_feature_tables  # pandas is slow to import.
+
+        dataset = read_feature_tables(files, settings, reading, needs_domain, checking.columns if checking else None)
     else:
+        refuse_drop(path, reading)
         listing = read_tables(files, reading, needs_domain)
         if checking is not None:
             refuse_misplaced(listing.paths, listing.files[0], reading)
@@ -175,11 +185,22 @@ def refuse_options_of_other_forms(path: Path, reading: Reading) -> None:
     """Stop on an option that cannot apply to this form of DATA, and would otherwise be ignored."""
     if reading.root and (path.is_dir() or path.suffix.lower() == ".npz"):
         raise DaermError(f"--root is for the paths in a manifest or list, and {path} is neither. Leave it out.")
+    if path.is_dir() or path.suffix.lower() == ".npz":
+        refuse_drop(path, reading)
     options_for_files = reading.columns or reading.encoding
     misplaced = options_for_files if path.is_dir() else reading.layout
     if misplaced:
         raise DaermError(
             f"--layout is for a folder, and --columns and --encoding are for a file. Check them and {path}."
+        )
+
+
+def refuse_drop(path: Path, reading: Reading) -> None:
+    """Stop on --drop, for DATA that is no table of features."""
+    if reading.drop:
+        raise DaermError(
+            f"--drop is for a table of features, and {path} is not read as one. Leave it out. "
+            "If a table has a column such as `file` that names no images, drop that too."
         )
 
 

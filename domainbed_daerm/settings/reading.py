@@ -31,7 +31,7 @@ class Reading:
     drop
         The columns of a table that are no features, with commas between them.
     encoding
-        That of a manifest or list that is not Unicode.
+        That of a manifest, list or table that is not Unicode.
     splits
         Pairs of a code in the split column or level, and the split that it stands for.
     root
@@ -99,15 +99,19 @@ class Reading:
             named[role] = name.strip()
         return named
 
+    def dropped(self) -> list[str]:
+        """The names in `drop`, as they are written there."""
+        return _items(self.drop)
+
     def dropped_among(self, names: Sequence[str], table: str) -> set[str]:
         """Those of the column `names` of `table` that `drop` asks to leave out. Case counts only where it must."""
         if self.drop in names:  # Its name may hold a comma.
             return {self.drop}
         dropped = set()
-        for item in _items(self.drop):
+        for item in self.dropped():
             matches = [item] if item in names else [name for name in names if name.casefold() == item.casefold()]
             if not matches:
-                raise DaermError(f"--drop names {item!r}, which is no feature of {table}. Those are {few(names, 30)}.")
+                raise DaermError(f"--drop names {item!r}, which is no column of {table}. It has {few(names, 30)}.")
             dropped.update(matches)
         return dropped
 

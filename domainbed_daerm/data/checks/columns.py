@@ -10,6 +10,7 @@ _FEW = 20  # So few distinct values are no sign of an id or of a measurement.
 _SAMPLE = 2000  # rows, which clear nearly every column at no cost
 _ID_NAME = re.compile(r"(.*[\W_])?(id|Id|ID|idx|uuid)|.*[a-z](Id|ID)|(?i:index|row|rowid|row_?number)|Unnamed: \d+")
 _DATE_OR_MEASUREMENT = re.compile(r"[<>~+-]?\s*\d.*|.*\d{4}")
+_CODES_FOR_MISSING = (-99999, -9999, -999, -99, 99, 999, 9999, 99999)
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
 
 
@@ -62,6 +63,17 @@ def _determines(values: np.ndarray, labels: np.ndarray) -> bool:
     if len(labels) < max(5 * len(distinct), _FEW) or labels.min() == labels.max():
         return False
     return bool((labels[first_rows][places] == labels).all())
+
+
+def code_for_missing(values: np.ndarray) -> int | None:
+    """A value such as -999 that lies far outside the column's other values, if there is one."""
+    for extreme in (np.fmin.reduce(values), np.fmax.reduce(values)):
+        if extreme not in _CODES_FOR_MISSING:
+            continue
+        others = values[(values != extreme) & ~np.isnan(values)]
+        if len(others) and np.abs(others).max() < abs(extreme) / 2:
+            return int(extreme)
+    return None
 
 
 def target_problem(classes: list[str], rows: int) -> str | None:

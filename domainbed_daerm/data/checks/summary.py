@@ -2,14 +2,18 @@
 
 import numpy as np
 
+from ...core.errors import few
+from ...settings.reading import Reading
+from ..columns import Columns
 from ..domains import Dataset, Domain
 from ..names import SPLITS
+from .column_summary import column_lines
 
 _MOST_SHOWN = 12
 
 
 def summary(dataset: Dataset, full: bool = False) -> str:
-    """The domains, classes and splits. With `full`, no list is cut short, and each domain's classes are counted."""
+    """The domains, classes, splits and columns. With `full`, no list is cut short, and classes are counted."""
     layout = f", laid out as {dataset.reading.layout}" if dataset.reading.layout else ""
     domains = [f"{env}={domain.name} ({len(domain)})" for env, domain in enumerate(dataset.domains)]
     lines = [
@@ -18,10 +22,21 @@ def summary(dataset: Dataset, full: bool = False) -> str:
         f"  {len(dataset.classes)} classes: {_joined(dataset.classes, full)}",
         f"  splits: {_split_sizes(dataset.domains) or 'drawn at random'}",
     ]
+    if dataset.columns:
+        lines.append(f"  {len(dataset.columns.names)} features{_other_columns(dataset.columns, dataset.reading)}:")
+        lines += column_lines(dataset.columns, [domain.inputs for domain in dataset.domains], full)
     if full:
         for domain in dataset.domains:
             lines += _lines_about(domain, dataset.classes)
     return "\n".join(lines)
+
+
+def _other_columns(columns: Columns, reading: Reading) -> str:
+    """Such as `, with the label in 'ill', without 'id'`."""
+    roles = " and ".join(f"the {role} in {name!r}" for role, name in columns.roles.items())
+    with_roles = f", with {roles}" if roles else ""
+    without_dropped = f", without {few(reading.dropped(), _MOST_SHOWN)}" if reading.drop else ""
+    return with_roles + without_dropped
 
 
 def _joined(items: list[str], full: bool) -> str:

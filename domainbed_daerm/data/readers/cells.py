@@ -1,6 +1,8 @@
 """One column of a table, as numbers or as categories."""
 
 import numbers
+import os
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,14 +11,16 @@ import pandas as pd
 
 from ...core.errors import DaermError, few, warn
 from ...settings.reading import Reading
-from ..names import BLANKS, BLANKS_AMONG_NUMBERS, likeness, ordered, tidy
+from ..images import EXTENSIONS
+from ..names import BLANKS, BLANKS_AMONG_NUMBERS, INTEGER_AS_FLOAT, likeness, ordered, tidy
 from .numbers import Number, marks_shown, number_in
 from .text import from_cell
 
 MOST_CATEGORIES = 1000  # Each one becomes an input of the network.
 _SAMPLE = 2000  # distinct cells, from which a column is judged to be text before all of it is parsed
-_MISSING_TEXT = BLANKS | {"NA", "?"}
-_MISSING_NUMBER = {blank.lower() for blank in BLANKS | BLANKS_AMONG_NUMBERS} | {"#div/0!", "#num!", "\u2013", "\u2014"}
+_GLANCE = 20  # The same, for the first rows of a file.
+MISSING_TEXT = BLANKS | {"NA", "?"}
+MISSING_NUMBER = {blank.lower() for blank in BLANKS | BLANKS_AMONG_NUMBERS} | {"#div/0!", "#num!", "\u2013", "\u2014"}
 _TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 
 
@@ -80,14 +84,25 @@ class Cells:
                 # Such as 1, 2 and 3+, which may well be meant as categories.
                 reading.suspect(f"{error} Otherwise its values count as categories.")
 
+        self._refuse_image_files(distinct)
         if len(distinct) > 10 * MOST_CATEGORIES:  # Then tidying them all would take long, and could not help.
             raise self._too_many_categories(len(distinct))
         names = [as_name(cell) for cell in distinct]
-        categories = ordered(set(names) - _MISSING_TEXT)
+        categories = ordered(set(names) - MISSING_TEXT)
         if len(categories) > MOST_CATEGORIES:
             raise self._too_many_categories(len(categories))
         self._warn_of_lookalikes(categories)
         return _codes(names, categories)[places], categories
+
+    def refuse_too_many_texts(self) -> None:
+        """Stop if these cells, which are only the first of their column, already make too many categories."""
+        places, distinct = self._factorized()
+        if len(distinct) <= MOST_CATEGORIES or self._share_of_numbers(places, distinct[:_GLANCE]) > 0.5:
+            return
+        self._refuse_image_files(distinct)
+        count = len({as_name(cell) for cell in distinct} - MISSING_TEXT)
+        if count > MOST_CATEGORIES:
+            raise self._too_many_categories(count)
 
     def as_numbers(self) -> np.ndarray:
         """The cells as numbers, with NaN for the missing ones. Any other text is an error."""
@@ -126,9 +141,9 @@ class Cells:
     def as_codes(self, categories: list[str]) -> np.ndarray:
         """Each cell's place among a model's `categories`. One that is not among them counts as missing."""
         places, distinct = self._factorized()
-        names = [as_name(cell) for cell in distinct]
+        names = [_spelt_as_in(categories, as_name(cell)) for cell in distinct]
         codes = _codes(names, categories)[places]
-        unknown = set(names) - set(categories) - _MISSING_TEXT
+        unknown = set(names) - set(categories) - MISSING_TEXT
         if unknown:
             warn(
                 f"The column {self.name!r} has the categories {few(unknown)}, which the model was not trained on, so "
@@ -169,6 +184,13 @@ class Cells:
                 number_count += count
         return number_count / (number_count + text_count) if text_count else 1.0
 
+    def _refuse_image_files(self, distinct: list[object]) -> None:
+        if distinct and all(os.path.splitext(str(cell))[1].lower() in EXTENSIONS for cell in distinct[:_GLANCE]):
+            raise self._error(
+                f"names images, such as {distinct[0]!r}. To train on those, give a CSV with --columns "
+                f"path={shlex.quote(self.name)}. To train on the other columns, {self._dropping}."
+            )
+
     def _warn_of_lookalikes(self, categories: list[str]) -> None:
         first_spelling: dict[str, str] = {}
         for category in categories:
@@ -179,11 +201,11 @@ class Cells:
 
     @property
     def _dropping(self) -> str:
-        return f"leave the column out with --drop {self.name!r}"
+        return f"leave the column out with --drop {shlex.quote(self.name)}"
 
     def _too_many_categories(self, count: int) -> DaermError:
         return self._error(
-            f"has {count} different texts, and at most {MOST_CATEGORIES} can be categories. "
+            f"has {count} different texts or more, and at most {MOST_CATEGORIES} can be categories. "
             f"Group them, or {self._dropping}."
         )
 
@@ -200,11 +222,17 @@ def _number_in(cell: object) -> Number | None:
     if isinstance(cell, (numbers.Number, np.bool_)):
         return Number(dict.fromkeys(".,", float(cell)))  # type: ignore[arg-type]
     word = as_name(cell).lower()
-    if word in _MISSING_NUMBER:
+    if word in MISSING_NUMBER:
         return Number({})
     if word in _TRUTH_VALUES:
         return Number(dict.fromkeys(".,", _TRUTH_VALUES[word]))
     return number_in(word)
+
+
+def _spelt_as_in(categories: list[str], name: str) -> str:
+    """`3` for `3.0`, which is how a column of whole numbers is saved once it has a missing cell."""
+    match = INTEGER_AS_FLOAT.fullmatch(name)
+    return match[1] if match and name not in categories and match[1] in categories else name
 
 
 def _codes(names: list[str], categories: list[str]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A DataFrame of features as a dataset, or as the inputs of a model that was trained on such a table."""
 
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from ...core.errors import DaermError, few, warn
 from ...settings.declared import Settings
 from ...settings.reading import Reading
-from ..checks.columns import column_problem, target_problem
+from ..checks.columns import code_for_missing, column_problem, target_problem
 from ..columns import Columns
 from ..domains import Dataset, Domain
 from ..inputs import TensorInputs
@@ -61,18 +62,19 @@ def dataset_of_frame(
     classes, label_numbers = numbered(labels, "label", len(features), origin, reading)
     domain_names, envs = numbered(domains, "domain", len(features), origin, reading)
 
+    named = {"label": getattr(labels, "name", None), "domain": getattr(domains, "name", None)}
+    roles = {role: as_name(name) for role, name in named.items() if name is not None}
+
     if known is None:
         problem = target_problem(classes, len(features))
         if problem:
             reading.suspect(problem)
         x, categories = _read_features(_kept_columns(features, origin, reading), label_numbers, reading)
-        named = {"label": getattr(labels, "name", None), "domain": getattr(domains, "name", None)}
-        roles = {role: as_name(name) for role, name in named.items() if name is not None}
         text_columns = {name: texts for name, texts in categories.items() if texts is not None}
         columns = Columns(list(categories), text_columns, roles)
     else:
         x = rows_of_frame(features, known, origin)
-        columns = known
+        columns = Columns(known.names, known.categories, roles)
 
     inputs = TensorInputs(x)
     rows_by_env = np.split(np.argsort(envs, kind="stable"), np.cumsum(np.bincount(envs))[:-1])
@@ -94,6 +96,22 @@ def rows_of_frame(frame: pd.DataFrame, known: Columns, origin: Origin | None = N
         categories = known.categories.get(column.name)
         values.append(column.as_numbers() if categories is None else column.as_codes(categories))
     return _as_rows(values, cells)
+
+
+def rows_by_position(frame: pd.DataFrame, origin: Origin | None = None) -> Tensor:
+    """The rows for a model that was trained on arrays, which knows no names, categories or missing cells."""
+    origin = origin or Origin.in_memory()
+    cells = [Cells(frame.iloc[:, place], as_name(name), origin) for place, name in enumerate(frame.columns)]
+    if not cells:
+        raise DaermError(f"{origin.name} has no column of features. Add those that the model was trained on.")
+    x = _as_rows([column.as_numbers() for column in cells], cells)
+    if x.isnan().any():
+        row, place = x.isnan().nonzero()[0].tolist()
+        raise DaermError(
+            f"The column {cells[place].name!r} has a missing cell ({origin.where(row)}), and this model was trained "
+            "on arrays, which have none. Fill it in."
+        )
+    return x
 
 
 def places_of(wanted: Sequence[str], names: Sequence[str], table: str) -> list[int]:
@@ -176,9 +194,13 @@ def _read_features(
         if problem:
             problems[column.name] = f"The column {column.name!r} {problem}."
     if problems:
-        reading.suspect(f"{' '.join(problems.values())} Leave that out with --drop {','.join(problems)!r}.")
+        to_drop = shlex.quote(",".join(problems))
+        reading.suspect(f"{' '.join(problems.values())} Leave that out with --drop {to_drop}.")
     for column, own_values in zip(cells, values):
         _warn_of_rounding(column.name, own_values)
+        code = code_for_missing(own_values) if categories[column.name] is None else None
+        if code is not None:
+            warn(f"In the column {column.name!r}, {code} counts as a number. If it means missing, empty those cells.")
     return _as_rows(values, cells), categories
 
 

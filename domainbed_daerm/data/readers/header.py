@@ -10,10 +10,10 @@ from pathlib import Path
 
 from ...core.errors import DaermError, few, warn
 
-_HEADER_WITHIN = 50  # lines
-_DELIMITERS = ",\t;|"
+HEADER_WITHIN = 50  # lines
+DELIMITERS = ",\t;|"
 # For each role, the keys of the columns that may play it, in the order of preference.
-_USUAL_KEYS = {
+USUAL_KEYS = {
     "path": ("path", "filepath", "imagepath", "filename", "file", "image"),
     "label": ("label", "labels", "class"),  # `labels` holds a set of labels for each row.
     "domain": ("domain",),
@@ -65,15 +65,15 @@ def find_header(lines: Iterator[str], file: Path, named: dict[str, str], needed:
     needed
         The roles that the header must have, besides the named ones.
     """
-    keys_for: dict[str, tuple[str, ...]] = dict(_USUAL_KEYS)
+    keys_for: dict[str, tuple[str, ...]] = dict(USUAL_KEYS)
     for role in named.keys() & keys_for.keys():
         key = column_key(named[role])
         keys_for[role] = (key,) if key else ()
     needed_roles = set(needed) | {role for role, name in named.items() if name}
 
     candidates = []
-    for number, line in enumerate(itertools.islice(lines, _HEADER_WITHIN), start=1):
-        for delimiter in _DELIMITERS:
+    for number, line in enumerate(itertools.islice(lines, HEADER_WITHIN), start=1):
+        for delimiter in DELIMITERS:
             header = _as_header(line, number, delimiter, keys_for)
             if needed_roles <= header.places.keys():
                 if "split" not in header.places and "split" not in named:

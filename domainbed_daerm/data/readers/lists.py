@@ -54,14 +54,19 @@ def _numbered_lines(text: str) -> Iterator[tuple[int, str]]:
 
 def name_domains(listing: Listing) -> list[str]:
     """Each row's domain, by the first that tells them apart: the lists' names, their folders, the images' folders."""
-    files = set(listing.files)
+    domain_of = domains_by_file(set(listing.files))
+    return [domain_of[file] for file in listing.files] if domain_of else _domains_by_image_folder(listing)
+
+
+def domains_by_file(files: set[Path]) -> dict[Path, str]:
+    """The domain of each file by its name, or else by its folder's. It is empty if neither tells them apart."""
     by_file_name = {file: tidy(_FILLER.sub("", split_in(file.stem).rest)) for file in files}
     by_folder_name = {file: tidy(split_in(file.absolute().parent.name).rest) for file in files}
     for domain_of in (by_file_name, by_folder_name):
         names = set(domain_of.values())
         if len(names) > 1 and "" not in names:
-            return [domain_of[file] for file in listing.files]
-    return _domains_by_image_folder(listing)
+            return domain_of
+    return {}
 
 
 def _domains_by_image_folder(listing: Listing) -> list[str]:

@@ -92,5 +92,6 @@ def refuse_misplaced(paths: Sequence[str], file: Path, reading: Reading) -> None
     example = shlex.quote(str(fitting[0])) if fitting else "DIR"
     raise DaermError(
         f"None of the {len(paths)} images that {file} names is there; the first would be {paths[0]}. "
-        f"Name the folder from which its paths start, with --root {example}"
+        f"Name the folder from which its paths start, with --root {example}\n"
+        "If it is a table of features, and names no images, leave that column out with --drop NAME"
     )

@@ -15,7 +15,9 @@ _ADVICE = {
     (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar"): (
         "is an archive. Unpack it first, and give the folder."
     ),
-    (".xlsx", ".xls", ".ods", ".parquet"): "is not text. Save it as CSV.",
+    (".xlsx", ".xls", ".ods", ".numbers", ".feather", ".sav", ".dta", ".sas7bdat", ".rds"): (
+        "is not text. Save it as CSV."
+    ),
     (".npy",): f"holds a single array. {AS_NPZ}",
     (".npz",): f"is one of several files, and arrays must be in one. {AS_NPZ}",
     (".mat",): f"is a MATLAB file, which scipy.io.loadmat reads. {AS_NPZ}",
@@ -23,8 +25,13 @@ _ADVICE = {
 }
 
 
+def is_parquet(path: Path) -> bool:
+    """Whether the file is named as a parquet table."""
+    return path.suffix.lower() in (".parquet", ".pq")
+
+
 def refuse_other_format(path: Path) -> None:
-    """If the file's name shows that it is no manifest or list, stop with advice on how to convert it."""
+    """If the file's name shows that it is no manifest, list or table, stop with advice on how to convert it."""
     for suffixes, advice in _ADVICE.items():
         if path.suffix.lower() in suffixes:
             raise DaermError(f"{path} {advice}")

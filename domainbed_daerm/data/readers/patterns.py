@@ -18,7 +18,7 @@ def read_tables(files: list[Path], reading: Reading, needs_domain: bool = True) 
 
     Unless `needs_domain`, a manifest without that column is one site, which is named after the file.
     """
-    split_of = _splits_by_name(files)
+    split_of = splits_by_name(files)
     parts = {file: _read(file, reading, needs_domain) for file in split_of}
     kinds = {(bool(part.domains), part.has_sets) for part in parts.values()}
     if len(kinds) > 1:
@@ -56,7 +56,7 @@ def _family(file: Path) -> tuple[Path, str]:
     return file.parent, split_in(file.stem).rest
 
 
-def _splits_by_name(files: list[Path]) -> dict[Path, int | None]:
+def splits_by_name(files: list[Path]) -> dict[Path, int | None]:
     """The files to read, each with the split that its name gives, if any."""
     named = {file: split_in(file.stem) for file in files}
     families_with_train = {_family(file) for file in files if named[file].split == TRAIN}

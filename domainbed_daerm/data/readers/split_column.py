@@ -37,7 +37,7 @@ def splits_from(
         return None if named == WHOLE else named
 
     by_flag = _read(is_train or [], _split_of_flag, where, "is_train", "Write true or false")
-    if not split or not (is_sure or codes or _mostly_names_splits(split)):
+    if not split or not (is_sure or codes or mostly_names_splits(split)):
         return by_flag
     advice = "Write train, val or test, say what each code means with --splits, as in --splits 0=train,1=val,2=test"
     by_name = _read(split, split_of_name, where, "split", advice)
@@ -47,7 +47,8 @@ def splits_from(
     return by_name
 
 
-def _mostly_names_splits(column: Sequence[str]) -> bool:
+def mostly_names_splits(column: Sequence[str]) -> bool:
+    """Whether most cells are words for a split."""
     naming = sum(count for cell, count in Counter(column).items() if split_in(cell).split in (TRAIN, VAL, TEST))
     return naming > len(column) / 2
 

@@ -5,7 +5,7 @@ import json
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...core.errors import DaermError, warn
 
@@ -16,25 +16,54 @@ else:
 
 # What a spreadsheet would run as a formula. A plain signed number is harmless.
 _FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?![\d.]+$))")
+_HEAD_BYTES = 2**21
+ENCODING_FIX = "name its encoding with --encoding"
 
 
-def read_text(path: Path, encoding: str | None = None, fix: str = "name its encoding with --encoding") -> str:
+class Decoded(NamedTuple):
+    """Text, and the encoding in which its file has it."""
+
+    text: str
+    encoding: str
+
+
+def read_text(path: Path, encoding: str | None = None, fix: str = ENCODING_FIX) -> str:
     """The text of a file. `encoding` is the one that the user named, and `fix` ends a message about a wrong one."""
-    from bs4 import UnicodeDammit  # It is slow to import.
+    return _decoded(_read_bytes(path), path, encoding, fix).text
 
+
+def read_head(path: Path, encoding: str | None = None) -> Decoded:
+    """As `read_text`, for only the first lines of a file that may be too large to hold as text."""
+    content = _read_bytes(path, _HEAD_BYTES)
+    if len(content) == _HEAD_BYTES:
+        # The cut must split no character. In UTF-16, which has zero bytes, those lie at even places.
+        end = max(content.rfind(b"\n"), content.rfind(b"\r"))
+        content = content[: end - end % 4 if b"\0" in content else end]
+    return _decoded(content, path, encoding, ENCODING_FIX)
+
+
+def _read_bytes(path: Path, limit: int = -1) -> bytes:
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(limit)
     except OSError as error:
         raise DaermError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     if not content:
         raise DaermError(f"{path} is empty. Fill it in, or leave it out.")
+    return content
+
+
+def _decoded(content: bytes, path: Path, encoding: str | None, fix: str) -> Decoded:
+    from bs4 import UnicodeDammit  # It is slow to import.
+
     decoded = UnicodeDammit(content, user_encodings=[encoding] if encoding else ["utf-8", "windows-1252"])
 
     text = decoded.unicode_markup or ""
     if "\0" in text[:1024]:
         raise DaermError(f"{path} is not a text file in UTF-8. If it is text, {fix}.")
-    _report_encoding(path, decoded.original_encoding or "ascii", encoding, fix)
-    return text
+    used = decoded.original_encoding or "ascii"
+    _report_encoding(path, used, encoding, fix)
+    return Decoded(text, used)
 
 
 def _report_encoding(path: Path, used: str, named: str | None, fix: str) -> None:

@@ -1,0 +1,182 @@
+"""Tables of features in files, as programs and spreadsheets save them."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from domainbed_daerm import DaermError
+from domainbed_daerm.data.checks.summary import summary
+from domainbed_daerm.data.readers import table_files, text
+from domainbed_daerm.data.readers.numbers import number_in
+from domainbed_daerm.data.sources import open_dataset
+from domainbed_daerm.settings.declared import Settings
+from domainbed_daerm.settings.reading import Reading
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+NAN = np.nan
+CLEAN = "dose,drug,cost,label,domain\n0.5,None,1200,ill,a\n,zinc,1300.25,well,a\n-2,,15,ill,b\n3.125,zinc,,well,b\n"
+ROWS = [[0.5, 0, 1200], [NAN, 1, 1300.25], [-2, NAN, 15], [3.125, 1, NAN]]
+
+
+def read(path, content=None, **options):
+    if content is not None:
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return open_dataset(str(path), Settings(), Reading(**options))
+
+
+def rows_of(dataset):
+    return np.concatenate([domain.inputs.read(np.arange(len(domain))) for domain in dataset.domains])
+
+
+def assert_as_clean(dataset):
+    np.testing.assert_array_equal(rows_of(dataset), np.float32(ROWS))
+    assert dataset.columns.names == ["dose", "drug", "cost"]
+    assert dataset.columns.categories == {"drug": ["None", "zinc"]}
+    assert (dataset.classes, dataset.names) == (["ill", "well"], ["a", "b"])
+    assert [domain.labels.tolist() for domain in dataset.domains] == [[0, 1], [0, 1]]
+
+
+def table_with(**columns):
+    """A CSV with a sound feature, and the given columns in place of or beside its own."""
+    rows = len(next(iter(columns.values())))
+    rng = np.random.default_rng(0)
+    sound = {"x": rng.normal(size=rows), "label": rng.integers(0, 2, rows), "domain": np.resize(["a", "b"], rows)}
+    return pd.DataFrame(sound | columns).to_csv(index=False)
+
+
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+SAVED = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "decimal commas": GERMAN,
+    "grouped by points": GERMAN.replace("1200", "1.200").replace("1300", "1.300"),
+    "grouped by commas": CLEAN.replace("1200", '"1,200"').replace("1300.25", '"$1,300.25"'),
+    "quoted decimal commas": "".join('"' + line.replace(";", '","') + '"\n' for line in GERMAN.splitlines()),
+    "marks for missing": CLEAN.replace("\n,", "\n?,").replace("-2,,", "-2,NA,").replace("zinc,,", "zinc,#DIV/0!,"),
+    "BOM and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "titles": "sep=,\nTrial 7, by label,,,\n,,,,\n" + CLEAN,
+    "blank rows": CLEAN.replace("a\n-2", "a\n\n,,,,\n-2") + ",,,,\n\n",
+    "joined files": CLEAN.replace("a\n-2", "a\n\ufeffdose,drug,cost,label,domain\n-2"),
+    "unused columns": CLEAN.replace("\n", ",,\n"),
+    "a delimiter after each row": CLEAN.replace(",a\n", ",a,\n").replace(",b\n", ",b,\n"),
+    "spaces": CLEAN.replace(",", " , "),
+    "capital roles": CLEAN.replace("label,domain", "Class,DOMAIN"),
+    "minus signs": CLEAN.replace("-2", "\u22122"),
+}
+
+
+@pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
+def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
+    assert_as_clean(read(tmp_path / "t.csv", content))
+
+
+@pytest.mark.parametrize("name", ["clean", "decimal commas", "marks for missing", "UTF-16"])
+def test_what_lies_past_the_start_of_a_large_file_reads_the_same(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(table_files, "_MOST_SAMPLE_ROWS", 1)
+    monkeypatch.setattr(text, "_HEAD_BYTES", 101)
+    assert_as_clean(read(tmp_path / "t.csv", SAVED[name]))
+
+
+def test_parquet_reads_as_the_csv_does(tmp_path):
+    (tmp_path / "t.csv").write_text(CLEAN)
+    frame = pd.read_csv(tmp_path / "t.csv", keep_default_na=False, na_values=[""])
+    frame.astype({"drug": "category", "cost": "Float64"}).set_index("domain").to_parquet(tmp_path / "t.parquet")
+    assert_as_clean(read(tmp_path / "t.parquet"))
+    with pytest.raises(DaermError, match=r"Cannot read .* as parquet"):
+        read(tmp_path / "u.parquet", CLEAN)
+
+
+def test_a_file_for_each_site_is_joined_by_the_names_of_its_columns(tmp_path):
+    (tmp_path / "a.csv").write_text("dose,drug,cost,label\n0.5,None,1200,ill\n,zinc,1300.25,well\n")
+    (tmp_path / "b.csv").write_text("label;cost;dose;drug\nill;15;-2,0;\nwell;;3,125;zinc\n")
+    assert_as_clean(read(tmp_path / "*.csv"))
+    (tmp_path / "c.csv").write_text("dose,drug,label\n1,zinc,ill\n")
+    with pytest.raises(DaermError, match=r"c\.csv has the columns 'cost'"):
+        read(tmp_path / "*.csv")
+
+
+def test_columns_are_named_and_dropped(tmp_path):
+    lines = CLEAN.replace("label,domain", "outcome,site").splitlines()
+    extras = ['file,"notes\nof the nurse"', 'a.wav,"two\nlines"', 'b.wav,5" disk', "c.wav,", 'd.wav,"a, b"']
+    content = "".join(f"{extra},{line}\n" for extra, line in zip(extras, lines))
+    dataset = read(tmp_path / "t.csv", content, columns="label=outcome,domain=Site", drop="file,notes of the nurse")
+    assert_as_clean(dataset)
+    assert summary(dataset).splitlines()[4:] == [
+        "  3 features, with the label in 'outcome' and the domain in 'site', without 'file', 'notes of the nurse':",
+        "    dose  numbers from -2 to 3.125; 1 missing",
+        "    drug  2 categories: 'None', 'zinc'; 1 missing",
+        "    cost  numbers from 15 to 1300.25; 1 missing",
+    ]
+
+
+def test_names_keep_their_spelling(tmp_path):
+    dataset = read(tmp_path / "t.csv", "x,label,domain\n1,007,NA\n2,010,EU\n")
+    assert (dataset.classes, dataset.names) == (["007", "010"], ["EU", "NA"])
+
+
+def test_a_column_gives_the_splits_only_if_it_names_them(tmp_path):
+    with_splits = read(tmp_path / "t.csv", table_with(phase=["train", "train", "test", "val"]))
+    assert with_splits.columns.names == ["x"]
+    assert [domain.splits.tolist() for domain in with_splits.domains] == [[0, 2], [0, 1]]
+    without = read(tmp_path / "t.csv", table_with(phase=["gas", "solid", "gas", "gas"]))
+    assert without.columns.names == ["x", "phase"]
+    assert not without.is_split
+
+
+REFUSED = {
+    r"'x' has '1\.200' \(.*line 2\), in which the mark": "x;label;domain\n1.200;ill;a\n15;well;b\n",
+    r"'x' has '1,200'": 'x,label,domain\n"1,200",ill,a\n15,well,b\n',
+    r"'cost' holds numbers, but also '<5' \(.*line 5\)": "title\n" + CLEAN.replace("15", "<5"),
+    r"'cost' mixes the units": CLEAN.replace("1200", "$1200").replace("15", "€15"),
+    r"'cost' has a value that is infinite or too large.*line 4": CLEAN.replace("15", "1e99"),
+    r"line 2 has 6 cells, and the header has 5": CLEAN.replace("0.5", "0,5"),
+    r"line 3 is not valid CSV": CLEAN.replace(",zinc,1300", ',"zinc,1300'),
+    r"1 rows have no label; the first is .*line 6": CLEAN + "1.625,,2515.25,,\n",
+    r"several columns named 'dose'": CLEAN.replace("cost", "dose"),
+    r"several columns named 'label'": CLEAN.replace("cost", "label"),
+    r"--columns label=NAME": CLEAN.replace("label", "outcome"),
+    r"a header but no rows": CLEAN.splitlines()[0],
+    r"'patient' looks like a row's id\. Leave that out with --drop patient": table_with(patient=range(100, 200)),
+    r"--drop 'Unnamed: 3'": table_with(**{"": range(100)}),
+    r"'name' looks like an id": table_with(name=[f"P{number:x}x" for number in range(100)]),
+    r"'day' looks like ids, dates": table_with(day=[f"2024-01-{1 + number % 28:02}" for number in range(100)]),
+    r"'stage' looks like a copy of the label": table_with(label=[0, 1, 1] * 30, stage=[0, 1, 2] * 30),
+    r"looks continuous.*no regression": table_with(label=np.linspace(0, 1, 100)),
+    r"--columns path=scan": table_with(scan=["a.png", "b.JPG"]),
+    # The broken last line shows that the refusal comes before the whole file is read.
+    r"'notes' has 3000 different texts or more": table_with(notes=[f"w{n}" for n in range(4000)]) + "1,2,3,4,5\n",
+}
+
+
+@pytest.mark.parametrize("message, content", REFUSED.items(), ids=range(len(REFUSED)))
+def test_what_would_be_misread_is_refused(tmp_path, message, content):
+    with pytest.raises(DaermError, match=message):
+        read(tmp_path / "t.csv", content)
+
+
+def test_doubtful_cells_are_read_with_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="1 rows .* fewer cells than the header; the first is line 3"):
+        read(tmp_path / "t.csv", "label,domain,x,y\nill,a,1,2\nwell,b,3")
+    with pytest.warns(UserWarning, match="'age', -999 counts as a number"):
+        read(tmp_path / "t.csv", table_with(age=[30, -999, 71, 45]))
+    with pytest.warns(UserWarning, match="Otherwise its values count as categories"):
+        dataset = read(tmp_path / "t.csv", table_with(children=["1", "2", "3+", "1"]), allow_suspect=True)
+    assert dataset.columns.categories == {"children": ["1", "2", "3+"]}
+
+
+def test_drop_is_refused_where_it_would_do_nothing(tmp_path):
+    with pytest.raises(DaermError, match="--drop names 'age'"):
+        read(tmp_path / "t.csv", CLEAN, drop="age")
+    with pytest.raises(DaermError, match="--drop is for a table of features"):
+        read(tmp_path / "t.csv", "path,label,domain,age\na.png,dog,a,3\n", drop="age")
+
+
+@given(st.integers(-(10**11), 10**11), st.sampled_from([",.", ".,", " ,", "'.", "\u202f,"]))
+def test_numbers_are_read_under_any_grouping(cents, marks):
+    cell = f"{cents / 100:,.2f}".translate(str.maketrans(",.", marks))
+    assert number_in(cell).by_mark == {marks[1]: cents / 100}
