@@ -44,9 +44,10 @@ def flipping_domains(kinds, size=200, seed=0):
     return domains
 
 
-def prepared(algorithm, inputs, device="cpu"):
+def prepared(algorithm, inputs, device="cpu", **of_driver):
     """After phase 1 on `inputs`, a tensor for each training domain."""
-    algorithm.to(device).start(Driver(Feed([TensorInputs(x) for x in inputs], torch.device(device))))
+    feed = Feed([TensorInputs(x) for x in inputs], torch.device(device))
+    algorithm.to(device).start(Driver(feed, **of_driver))
     return algorithm
 
 

@@ -10,7 +10,7 @@ from helpers import ROOT, TINY, flipping_domains, save_npz
 from domainbed_daerm import Adapter, DaermError, load, register_adapter
 from domainbed_daerm.adapters.registry import adapters_named
 
-EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(encoding="utf-8"), re.S)
+EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/adapting.md").read_text(encoding="utf-8"), re.S)
 EXAMPLE = next(example for example in EXAMPLES if "register_adapter" in example)
 
 

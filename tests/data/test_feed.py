@@ -70,11 +70,12 @@ def test_a_domainbed_step_uploads_once_and_reads_once(name):
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_a_step_runs_on_a_device_that_holds_no_values(name):
     """On `meta`, any read fails, even one inside torch, and so does mixing in a tensor that stayed on the host."""
-    algorithm = prepared(ALGORITHMS[name]((8,), 2, 4, TINY), [d.tensors[0] for d in DOMAINS]).to("meta")
+    inputs = [domain.tensors[0] for domain in DOMAINS]
+    algorithm = prepared(ALGORITHMS[name]((8,), 2, 4, TINY), inputs, waits_each_step=False).to("meta")
     labels = [domain.tensors[1].numpy() for domain in DOMAINS]
     feed = Feed([TensorInputs(domain.tensors[0]) for domain in DOMAINS], torch.device("meta"), labels=labels)
     for batch in feed.steps(Sampler(labels, algorithm.settings, 0), range(2)):
-        assert algorithm.step(batch)["loss"].is_meta
+        assert algorithm.step(batch).total.is_meta
 
 
 def test_images_cross_as_bytes_and_are_normalised_afterwards(tmp_path, monkeypatch):
