@@ -105,7 +105,7 @@ class Reading:
 
     def dropped_among(self, names: Sequence[str], table: str) -> set[str]:
         """Those of the column `names` of `table` that `drop` asks to leave out. Case counts only where it must."""
-        if self.drop in names:  # Its name may hold a comma.
+        if self.drop is not None and self.drop in names:  # Its name may hold a comma.
             return {self.drop}
         dropped = set()
         for item in self.dropped():
