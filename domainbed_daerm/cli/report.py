@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     from ..storage.atomic import write_text
 
     sweep = read_sweep(*args.folders, baseline=args.baseline, metric=args.metric)
-    methods = [args.selection] if args.selection else list(_SELECTIONS)
+    methods = sweep.pruning.supported([args.selection] if args.selection else _SELECTIONS)
     text = render(build(sweep, methods), args.format)
     warnings = list(sweep.warnings)
     if args.output:
@@ -54,5 +54,5 @@ def run(args: argparse.Namespace) -> None:
     if args.plots:
         from ..report.plots import plot_sweep
 
-        plots = [str(plot) for plot in plot_sweep(sweep.records, selected, args.plots)]
+        plots = [str(plot) for plot in plot_sweep(sweep.records, selected, args.plots, sweep.pruning.mark)]
         note(f"Saved {', '.join(plots) or 'no plots: they need runs with one test domain'}.")

@@ -4,10 +4,12 @@
 So two commands can meet in one folder, and neither may touch the other's records.
 """
 
+import math
 import uuid
 from contextlib import suppress
 from pathlib import Path
 
+from ..core.progress import note
 from ..storage.locks import Lock
 from .commands import Command
 
@@ -61,3 +63,22 @@ class Attempt:
         while (folder / f"results.attempt{number}.jsonl").exists():
             number += 1
         records.rename(folder / f"results.attempt{number}.jsonl")
+
+
+def set_records_aside(job: Command) -> None:
+    """Do what an attempt could not, because it was killed outright. A live attempt's records stay."""
+    attempt = Attempt(job)
+    if attempt.begin():
+        attempt.end()
+
+
+def wait_for_attempt(job: Command) -> None:
+    """Return when no attempt is at work on the job."""
+    if job.folder is None or job.is_done():
+        return
+    lock = Lock(job.folder / _LOCK_NAME)
+    with suppress(OSError):  # it has no folder, and so no attempt
+        if not lock.acquire(0):
+            note(f"Waiting for {job}, which another launch is running.")
+            lock.acquire(math.inf)
+    lock.release()

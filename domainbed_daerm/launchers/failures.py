@@ -12,6 +12,10 @@ _TAIL_BYTES = 4000
 _SRUN_EPILOGUE = re.compile(r"srun: (error: .*Exited with exit code|launch/slurm|Terminating)")
 
 
+class JobsFailed(SystemExit):
+    """Every job has had its turn, and some have failed. Any other exit of a launcher means that it was cut short."""
+
+
 def log_tail(log: Path) -> str:
     """The end of a log, or nothing if it cannot be read."""
     try:
@@ -44,4 +48,4 @@ def report_failures(failures: list[Failure], total: int) -> None:
         return
     listed = "".join(f"\n  {job}\n    {error}" for job, error in failures)
     first_job, _ = failures[0]
-    raise SystemExit(f"{len(failures)} of {total} jobs failed:{listed}\nFix the cause, then {how_to_go_on(first_job)}.")
+    raise JobsFailed(f"{len(failures)} of {total} jobs failed:{listed}\nFix the cause, then {how_to_go_on(first_job)}.")

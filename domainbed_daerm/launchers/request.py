@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from .commands import Command
 
+SOME_JOBS_FAILED = 3  # the scheduler's exit code for that
+
 
 @dataclass(frozen=True)
 class Request:
@@ -17,9 +19,12 @@ class Request:
         Its id. The scheduler stops when it is gone.
     preload
         The caller's function that imports what all jobs use, as "module:name".
+    whole
+        The jobs for which the machine is divided, if those are more than `jobs`.
     """
 
     jobs: list[Command]
     import_path: list[str]
     parent: int
     preload: str | None = None
+    whole: list[Command] | None = None

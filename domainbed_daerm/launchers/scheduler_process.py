@@ -16,10 +16,10 @@ from ..core.errors import DaermError
 from ..core.processes import usable_cores, usable_memory
 from ..method.algorithms.registry import registered
 from .cards import Cards
-from .failures import how_to_go_on, report_failures
+from .failures import JobsFailed, how_to_go_on, report_failures
 from .gpus import gpus_here
 from .machine import slots_for
-from .request import Request
+from .request import SOME_JOBS_FAILED, Request
 from .scheduler import Scheduler
 
 
@@ -32,7 +32,7 @@ def main() -> None:
         # Until the scheduler takes over, a stop must still hand the empty folders back.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped before any job began."))
         gpu_memory = gpus_here() if any(job.needs.wants_gpu for job in jobs) else {}
-        slots = slots_for(jobs, list(gpu_memory), usable_cores(), usable_memory())
+        slots = slots_for(request.whole or jobs, list(gpu_memory), usable_cores(), usable_memory())
         _import_for_all_jobs(request.preload)
     except BaseException as error:
         for job in jobs:
@@ -48,7 +48,11 @@ def main() -> None:
         scheduler.run()
     if scheduler.has_jobs_left:
         sys.exit(f"Stopped. Finished jobs are kept: {how_to_go_on(jobs[0])}.")
-    report_failures(scheduler.failures, len(jobs))
+    try:
+        report_failures(scheduler.failures, len(jobs))
+    except JobsFailed as failed:
+        print(failed, file=sys.stderr)
+        sys.exit(SOME_JOBS_FAILED)
 
 
 def _import_for_all_jobs(preload: str | None) -> None:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ..core.errors import DaermError
 from . import slurm_cluster
-from .attempt import Attempt
+from .attempt import set_records_aside
 from .commands import Command
 from .failures import LOG_NAME, Failure, last_error, report_failures
 from .slurm_arrays import Array, Task, split_into_arrays
@@ -33,9 +33,10 @@ class _QueuedTask:
     log: Path
 
 
-def launch(jobs: list[Command]) -> None:
-    """Submit the jobs. With the option `wait`, also wait for them, and exit non-zero if any fails."""
+def launch(jobs: list[Command], must_wait: bool = False) -> None:
+    """Submit the jobs. With `must_wait` or the option `wait`, also wait for them, and exit non-zero if any fails."""
     config = SlurmConfig.from_environment()
+    waits = must_wait or config.wait
     if importlib.util.find_spec("submitit") is None:
         raise DaermError("It needs submitit. Install this package's [slurm] extra.")
     if not shutil.which("sbatch"):
@@ -45,7 +46,7 @@ def launch(jobs: list[Command]) -> None:
     submission = _Submission(config, (sweep_folder / "slurm_logs").absolute())
     try:
         submission.submit(jobs)
-        if config.wait:
+        if waits:
             slurm_cluster.wait_for({task.slurm_id for task in submission.tasks})
     except (KeyboardInterrupt, RuntimeError) as error:
         submission.cancel()
@@ -53,7 +54,7 @@ def launch(jobs: list[Command]) -> None:
         raise DaermError(
             f"{cause.strip()}\nAll of this launch's jobs are cancelled; finished ones are kept."
         ) from error
-    if config.wait:
+    if waits:
         report_failures(_failures_in(submission.tasks), len(jobs))
 
 
@@ -120,7 +121,7 @@ def _failures_in(tasks: list[_QueuedTask]) -> list[Failure]:
     for task in tasks:
         for job in task.jobs:
             if not _succeeded(job, task):
-                _set_records_aside(job)
+                set_records_aside(job)
                 failures.append((job, _error_of(job, task)))
     return failures
 
@@ -129,13 +130,6 @@ def _succeeded(job: Command, task: _QueuedTask) -> bool:
     if job.folder:
         return job.is_done()
     return last_error(task.log).endswith("successful completion")  # submitit's last words
-
-
-def _set_records_aside(job: Command) -> None:
-    """A task that was killed outright could not do this itself."""
-    attempt = Attempt(job)
-    if attempt.begin():
-        attempt.end()
 
 
 def _error_of(job: Command, task: _QueuedTask) -> str:

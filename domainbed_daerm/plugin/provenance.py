@@ -16,12 +16,14 @@ from ..core.errors import DaermError
 from ..data.identity import Identity, data_digest, differ, labelled_digest, weights_digest
 from ..storage.fingerprints import images_digest
 from ..storage.provenance import read_provenance, write_provenance
+from ..storage.pruning import folders_beside
 from .datasets import DomainView
 from .fit import imported_package
 from .networks import job_settings, without_theirs
 from .script import script_args, script_variable
 
-_SWEEP_JOB = re.compile(r"[0-9a-f]{32}")  # a sweep names each job's folder by a hash of its arguments
+# A sweep names each job's folder by a hash of its arguments. A probe's name also has its steps.
+_SWEEP_JOB = re.compile(r"[0-9a-f]{32}(-\d+)?")
 
 
 def note_provenance() -> None:
@@ -70,7 +72,7 @@ def _folders_digest(folders: Sequence[ImageFolder]) -> str:
 def _refuse_mixed_sweep(folder: Path, identity: Identity, sources: dict[str, str | None]) -> None:
     """DomainBed's own tables go by names, and would pool the jobs from before and after a file changed."""
     unconfirmed = {part: digest for part, digest in asdict(identity).items() if digest is not None}
-    for other in folder.parent.iterdir():
+    for other in folders_beside(folder):
         if not unconfirmed:
             return
         if other == folder or not _SWEEP_JOB.fullmatch(other.name) or not (other / "results.jsonl").exists():

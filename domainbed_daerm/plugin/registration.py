@@ -1,6 +1,7 @@
 """Adds the plugin to DomainBed's modules, if the checkout fits."""
 
 import functools
+import os
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
@@ -57,6 +58,8 @@ def extend(module: ModuleType) -> None:
         lacking = [needed for needed in NEEDS[name] if not hasattr(module, needed)]
         reason = ", ".join(f"{module.__name__} has no {needed}" for needed in lacking)
     if reason:
+        if name == "command_launchers" and os.environ.get(command_launchers.PRUNE_VARIABLE):
+            raise SystemExit(f"DAERM_PRUNE cannot work on this DomainBed checkout: {reason}. Unset it.")
         if name == "algorithms" and hasattr(module, "get_algorithm_class"):
             vars(module)["get_algorithm_class"] = _explaining(module.get_algorithm_class, reason)
         return

@@ -1,4 +1,4 @@
-"""What can be seen of DomainBed's train script while it runs."""
+"""What can be seen of DomainBed's train and sweep scripts while they run."""
 
 import argparse
 import errno
@@ -31,6 +31,14 @@ def given_hparams() -> dict[str, Any]:
     """The job's --hparams. DomainBed lays them over its registry's values, and then the two cannot be told apart."""
     text = getattr(script_args(), "hparams", None)
     return json.loads(text) if text and isinstance(text, str) else {}
+
+
+def all_sweep_lines() -> list[str]:
+    """The commands of all jobs of the running sweep. Its launcher gets only those that have no folder yet."""
+    jobs = getattr(sys.modules["__main__"], "jobs", None)
+    if not isinstance(jobs, list) or not all(hasattr(job, "command_str") for job in jobs):
+        raise DaermError("It works only under `python -m domainbed.scripts.sweep launch`. Unset it for this script.")
+    return [job.command_str for job in jobs]
 
 
 def stop_if_folder_was_deleted() -> None:

@@ -30,15 +30,29 @@ def sized_commands(lines: list[str]) -> list[Command]:
     return commands
 
 
-def _needs_of(flags: Mapping[str, str], added_datasets: Mapping[str, catalog.Entry]) -> Needs:
-    from domainbed import datasets
-
+def resolved_hparams(flags: Mapping[str, str], added_datasets: Mapping[str, catalog.Entry]) -> dict[str, Any]:
+    """The settings with which the job of these flags will run."""
+    algorithm = flags["algorithm"]
     dataset = flags["dataset"]
     draw = int(flags.get("hparams_seed", 0))
     trial = int(flags.get("trial_seed", 0))
     given = dict(json.loads(flags.get("hparams") or "{}"))
-    side = _side_of_images(dataset, added_datasets.get(dataset), given.get("image_size"))
-    hparams = _resolved_hparams(flags["algorithm"], dataset, draw, trial, side, given)
+    hparams = dict(_from_registry(algorithm, dataset, draw, trial))
+    kind = registered().get(algorithm)
+    if kind is not None and kind.name != kind.baseline:
+        # Here the registry cannot see the job's --hparams, and a `backbone` among them changes our defaults.
+        side = _side_of_images(dataset, added_datasets.get(dataset), given.get("image_size"))
+        defaults = kind.default_hparams(kind.is_pretrained_on((3, side, side), given))
+        hparams |= {name: defaults[name] for name, setting in kind.declared().items() if setting.draw is None}
+    return hparams | given
+
+
+def _needs_of(flags: Mapping[str, str], added_datasets: Mapping[str, catalog.Entry]) -> Needs:
+    from domainbed import datasets
+
+    dataset = flags["dataset"]
+    hparams = resolved_hparams(flags, added_datasets)
+    side = _side_of_images(dataset, added_datasets.get(dataset), hparams.get("image_size"))
 
     training_domains = datasets.num_environments(dataset) - len(flags.get("test_envs", "0").split())
     rows_per_step = max(int(hparams["batch_size"]) * training_domains, 1)
@@ -64,19 +78,6 @@ def _side_of_images(dataset: str, entry: catalog.Entry | None, image_size: int |
     if image_size and not entry.source.lower().endswith(".npz"):
         return image_size
     return _SMALL_SIDE if entry.small else _LARGE_SIDE
-
-
-def _resolved_hparams(
-    algorithm: str, dataset: str, draw: int, trial: int, side: int, given: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The settings with which the job will run."""
-    hparams = dict(_from_registry(algorithm, dataset, draw, trial))
-    kind = registered().get(algorithm)
-    if kind is not None and kind.name != kind.baseline:
-        # Here the registry cannot see the job's --hparams, and a `backbone` among them changes our defaults.
-        defaults = kind.default_hparams(kind.is_pretrained_on((3, side, side), given))
-        hparams |= {name: defaults[name] for name, setting in kind.declared().items() if setting.draw is None}
-    return hparams | dict(given)
 
 
 @functools.cache

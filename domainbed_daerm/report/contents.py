@@ -1,5 +1,7 @@
 """Which tables a report has, and in which order."""
 
+from dataclasses import replace
+
 from .fixed_splits import fixed_split_tables, has_fixed_split
 from .gaps import gaps_table
 from .results import accuracy_table, averages_table, gain_table, uneven_tables, winners_table
@@ -9,11 +11,13 @@ from .tables import Table
 
 
 def build(sweep: Sweep, methods: list[str]) -> list[Table]:
-    """All tables that have rows. `methods` are keys of METHODS."""
+    """All tables that have rows. `methods` are keys of METHODS. Those that pruning has spoilt are left out."""
     tables = fixed_split_tables(sweep.records)
     if not all(has_fixed_split(run) for run in sweep.jobs if run.records):
-        for name in methods:
-            tables += _tables_by(METHODS[name], sweep)
+        for name in sweep.pruning.supported(methods):
+            method = METHODS[name]
+            tables += _tables_by(replace(method, title=method.title + sweep.pruning.mark), sweep)
+    tables.append(sweep.pruning.table())
     tables.append(marks_table(sweep))
     return [table for table in tables if table.rows]
 

@@ -13,7 +13,7 @@ from .results import algorithm_order
 from .sweep_charts import accuracy_chart, curves_chart, gain_chart
 
 
-def plot_sweep(records: pd.DataFrame, selected: pd.DataFrame, folder: Path) -> list[Path]:
+def plot_sweep(records: pd.DataFrame, selected: pd.DataFrame, folder: Path, mark: str = "") -> list[Path]:
     """For each dataset, save as PNG and PDF the accuracy and the gain per test domain, and the learning curves.
 
     Parameters
@@ -22,15 +22,18 @@ def plot_sweep(records: pd.DataFrame, selected: pd.DataFrame, folder: Path) -> l
         A Sweep's.
     selected
         What `select` made of them.
+    mark
+        Words to follow the dataset's name in each title.
     """
     colours = colours_for(algorithm_order(records))
     paths = []
     for dataset, chosen in selected.groupby("dataset"):
         domains = domain_names(records, dataset)
+        title = f"{dataset}{mark}"
         charts = {
-            "accuracy": accuracy_chart(chosen, dataset, domains, colours),
-            "gain": gain_chart(chosen, dataset, domains, colours),
-            "curves": curves_chart(chosen, dataset, colours),
+            "accuracy": accuracy_chart(chosen, title, domains, colours),
+            "gain": gain_chart(chosen, title, domains, colours),
+            "curves": curves_chart(chosen, title, colours),
         }
         for kind, axes in charts.items():
             if axes is not None:

@@ -10,8 +10,10 @@ import pandas as pd
 
 from ..core.errors import DaermError, choices_hint
 from ..settings.metrics import ACCURACY, METRICS, Metric, metric_of_job
+from ..storage.pruning import Entry
 from .datasets import dataset_labels
 from .doubts import Doubt, doubts_about_gain, doubts_about_repeats, doubts_about_row, doubts_about_run
+from .pruned import Pruning
 from .records import env_count, holds
 from .relevance import used_among
 from .runs import Run, find_runs
@@ -45,12 +47,18 @@ class Sweep:
         What was skipped.
     doubts
         Why runs are marked.
+    pruning
+        What `DAERM_PRUNE` has done.
+    held_back
+        The jobs that it has not run to the end.
     """
 
     records: pd.DataFrame
     jobs: dict[Run, JobKey]
     warnings: list[str]
     doubts: list[str]
+    pruning: Pruning
+    held_back: dict[JobKey, Entry]
 
 
 def read_sweep(*folders: Path, baseline: str | None = None, metric: str | None = None) -> Sweep:
@@ -89,7 +97,23 @@ def read_sweep(*folders: Path, baseline: str | None = None, metric: str | None =
     for run, job in recorded.items():
         lines += [(*job, baselines[run], run, record["step"], run in marked, record) for record in run.records]
     records = pd.DataFrame(lines, columns=[*JobKey._fields, "baseline", "run", "step", "marked", "record"])
-    return Sweep(records, jobs, warnings, [doubt.reason for doubt in doubts])
+    pruning = Pruning(runs)
+    return Sweep(records, jobs, warnings, [doubt.reason for doubt in doubts], pruning, _held_back(pruning, jobs))
+
+
+def _held_back(pruning: Pruning, jobs: Mapping[Run, JobKey]) -> dict[JobKey, Entry]:
+    """Such a job has no run. It belongs to the row of those that one command launched with it, on its algorithm."""
+    by_folder = {run.folder.resolve(): job for run, job in jobs.items()}
+    held_back = {}
+    for launch in pruning.launches:
+        rows = {
+            (entry.dataset, entry.algorithm): by_folder[path] for path, entry in launch.items() if path in by_folder
+        }
+        for path, entry in launch.items():
+            row = rows.get((entry.dataset, entry.algorithm))
+            if row is not None and path not in by_folder:
+                held_back[row._replace(trial=entry.trial, test_envs=entry.test_envs, draw=entry.draw)] = entry
+    return held_back
 
 
 def _check_for_records(folders: Sequence[Path], runs: list[Run], warnings: list[str]) -> None:
