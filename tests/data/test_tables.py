@@ -164,6 +164,8 @@ def test_doubtful_cells_are_read_with_a_warning(tmp_path):
         read(tmp_path / "t.csv", "label,domain,x,y\nill,a,1,2\nwell,b,3")
     with pytest.warns(UserWarning, match="'age', -999 counts as a number"):
         read(tmp_path / "t.csv", table_with(age=[30, -999, 71, 45]))
+    with pytest.warns(UserWarning, match=r"'well\.' is in one row only \(.*line 22\)"):
+        read(tmp_path / "t.csv", table_with(label=["ill", "well"] * 10 + ["well."]))
     with pytest.warns(UserWarning, match="Otherwise its values count as categories"):
         dataset = read(tmp_path / "t.csv", table_with(children=["1", "2", "3+", "1"]), allow_suspect=True)
     assert dataset.columns.categories == {"children": ["1", "2", "3+"]}

@@ -23,7 +23,8 @@ def column_problem(name: str, values: np.ndarray, categories: list[str] | None, 
     if len(categories) <= _FEW:
         return None
     if sum(bool(_DATE_OR_MEASUREMENT.fullmatch(category)) for category in categories) > 0.9 * len(categories):
-        return f"looks like ids, dates or measurements that are written as text, such as {categories[0]!r}"
+        example = min(categories, key=lambda category: bool(_NUMBER.fullmatch(category)))
+        return f"looks like ids, dates or measurements that are written as text, such as {example!r}"
     if len(categories) > np.count_nonzero(~np.isnan(values)) / 2 or _ID_NAME.fullmatch(name):
         return f"looks like an id, with {len(categories)} different texts in {len(values)} rows"
     return None

@@ -22,7 +22,8 @@ from .arrays import VECTOR_CHECKPOINT_FREQ, VECTOR_STEPS
 from .cells import Cells, Origin, as_name
 from .header import column_key
 
-_BLOCK = 2048  # Rows are put together this many at a time, which stay in the processor's cache.
+_BLOCK = 2000  # Rows are put together this many at a time, which stay in the processor's cache.
+_USUAL_CLASS_SIZE = 10  # Beside classes of this many rows, one of a single row is likely a slip of the pen.
 _FEWEST_STEPS = 100  # of float32 across a column's range, below which rounding is worth a warning
 
 
@@ -69,6 +70,7 @@ def dataset_of_frame(
         problem = target_problem(classes, len(features))
         if problem:
             reading.suspect(problem)
+        _warn_of_stray_labels(classes, label_numbers, origin)
         x, categories = _read_features(_kept_columns(features, origin, reading), label_numbers, reading)
         text_columns = {name: texts for name, texts in categories.items() if texts is not None}
         columns = Columns(list(categories), text_columns, roles)
@@ -162,6 +164,14 @@ def numbered(column: Any, role: str, rows: int, origin: Origin, reading: Reading
     names = ordered(texts)
     number_of = {name: number for number, name in enumerate(names)}
     return names, np.array([number_of[text] for text in texts], dtype=np.int64)[places]
+
+
+def _warn_of_stray_labels(classes: list[str], labels: np.ndarray, origin: Origin) -> None:
+    counts = np.bincount(labels)
+    if counts.min() == 1 and np.median(counts) >= _USUAL_CLASS_SIZE:
+        label = int(counts.argmin())
+        row = int(np.argmax(labels == label))
+        warn(f"The label {classes[label]!r} is in one row only ({origin.where(row)}), and counts as a class.")
 
 
 def _kept_columns(features: pd.DataFrame, origin: Origin, reading: Reading) -> list[Cells]:

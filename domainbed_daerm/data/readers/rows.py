@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-import re
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +12,7 @@ from ...core.progress import progress
 from .header import Header
 
 _ROWS_AT_ONCE = 256
+_FILLING = ' \t\n"\u00a0\x1a'  # A row of only these is blank. Old Windows programs end a file with the last.
 
 
 class Rows:
@@ -56,22 +56,25 @@ class Rows:
     def _checked_rows(self, text: TextIO) -> Iterator[str]:
         delimiter = self.header.delimiter
         width = len(self.header.names)
-        has_content = re.compile(rf'[^\s"\x1a{re.escape(delimiter)}]').search
+        filling = delimiter + _FILLING
         header_lines = list(itertools.islice(text, self.header.line))
         header_text = header_lines[-1].removeprefix("\ufeff")
+        header_repeats = (header_text, "\ufeff" + header_text)
 
         next_number = self.header.line + 1
         for line in text:
             number = next_number
             next_number += 1
+            is_blank = line[0] in filling and not line.strip(filling)
+            if is_blank or line in header_repeats:
+                continue
             # Counting is several times as fast as parsing, and clears nearly every row.
             is_plain = line.count(delimiter) == width - 1 and ('"' not in line or line.count('"') % 2 == 0)
-            if not is_plain and has_content(line):
+            if not is_plain:
                 line = self._fitted(itertools.chain([line], text), number)
                 next_number = number + line.count("\n")
-            if has_content(line) and line.removeprefix("\ufeff") != header_text:
-                self.lines.append(number)
-                yield line
+            self.lines.append(number)
+            yield line
 
     def _fitted(self, lines: Iterator[str], number: int) -> str:
         """The row at the start of `lines`, written anew with as many cells as the header has."""

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import pandas as pd
 
 from ...core.errors import DaermError, warn
@@ -20,6 +21,10 @@ _SAMPLE_CELLS = 300_000
 _FEWEST_SAMPLE_ROWS = 20
 _MOST_SAMPLE_ROWS = 3000
 _DISTINCT_CELLS = 50  # of each column of those rows are looked at
+
+_CHUNK_CELLS = 2**20
+_FEWEST_CHUNK_ROWS = 2000
+_LARGEST_SHORT = 2**24  # Past this, float32 cannot tell whole numbers apart.
 
 
 class TableFile(Protocol):
@@ -115,14 +120,16 @@ class DelimitedFile:
                 # A column of numbers that holds some text further down is judged later, and by its name.
                 warnings.simplefilter("ignore", pd.errors.DtypeWarning)
                 rows = Rows(text, self.file, self.header, limit)
-                frame = pd.read_csv(
+                chunks = pd.read_csv(
                     rows,
                     sep=self.header.delimiter,
                     header=None,
                     usecols=places,
                     skipinitialspace=True,
+                    chunksize=max(_CHUNK_CELLS // len(self.names), _FEWEST_CHUNK_ROWS),
                     **options,
                 )
+                frame = pd.concat(map(_compact, chunks), ignore_index=True)
         except UnicodeError as error:
             raise DaermError(f"{self.file} is not all {self.encoding}. Save it as UTF-8, or {ENCODING_FIX}.") from error
         except pd.errors.EmptyDataError as error:
@@ -134,3 +141,13 @@ class DelimitedFile:
         if len(frame) != len(rows.lines):
             raise DaermError(f"{self.file} is not valid CSV, since some rows run together. Check its quotation marks.")
         return frame, rows
+
+
+def _compact(chunk: pd.DataFrame) -> pd.DataFrame:
+    """With its numbers in half the bytes, except in the columns that the checks must see with all their digits."""
+    columns = {}
+    for place, cells in chunk.items():
+        values = cells.to_numpy()
+        is_short = values.dtype.kind in "if" and not (np.abs(values) >= _LARGEST_SHORT).any()
+        columns[place] = values.astype(np.float32) if is_short else cells
+    return pd.DataFrame(columns, copy=False)
