@@ -9,6 +9,7 @@ from ..method.algorithms import registry
 from ..method.algorithms.base import Algorithm
 from .bridged import Bridged
 from .provenance import note_provenance
+from .stock import as_the_job_asks
 
 
 def extend(module: ModuleType) -> None:
@@ -18,8 +19,8 @@ def extend(module: ModuleType) -> None:
 
     @functools.cache
     def bridged(kind: Any) -> Any:
-        """DomainBed's copy of one of our classes. Any other class stays as it is."""
-        if not _is_ours(kind) or issubclass(kind, Bridged):
+        """DomainBed's copy of one of our classes."""
+        if issubclass(kind, Bridged):
             return kind
         members = {"name": kind.name, "__module__": module.__name__, "__doc__": kind.__doc__}
         return type(kind)(kind.name, (Bridged, kind, module.Algorithm), members)
@@ -41,8 +42,9 @@ def extend(module: ModuleType) -> None:
         if ours and ours.name != ours.baseline and is_taken(name):
             raise DaermError(f"Both DomainBed and {ours.__module__} define {name}. Rename one of them.")
         note_provenance()
+        kind = stock_get_class(name)
         # A subclass of ours may have been put into the module by hand, and is bridged only now.
-        return bridged(stock_get_class(name))
+        return bridged(kind) if _is_ours(kind) else as_the_job_asks(kind)
 
     vars(module)["get_algorithm_class"] = get_algorithm_class
     registry.listeners.append(add)

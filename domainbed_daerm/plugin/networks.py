@@ -20,7 +20,7 @@ from ..networks.choice import (
     normalisation_in_words,
 )
 from ..networks.small import Unchanged
-from ..settings.declared import ANY_JOB, DECLARED, Settings, data_settings, names_in
+from ..settings.declared import ANY_JOB, DECLARED, FOR_ANY_ALGORITHM, Settings, data_settings, names_in
 from .fit import NEEDS, imported_package, words
 from .script import script_args
 
@@ -62,7 +62,7 @@ def extend(module: ModuleType) -> None:
 def job_settings(hparams: Mapping[str, Any]) -> Settings:
     """The settings that decide a job's inputs and backbone. A key that looks like a typo of one is refused."""
     checkouts_own_words = words(imported_package(), *NEEDS)
-    reject_typos(hparams.keys() - checkouts_own_words, names_in(ANY_JOB))
+    reject_typos(hparams.keys() - checkouts_own_words, [*names_in(ANY_JOB), *FOR_ANY_ALGORITHM])
     return data_settings(hparams)
 
 

@@ -16,6 +16,7 @@ from ..storage import catalog
 from ..storage.atomic import write_text
 from ..storage.upgrades.settings import upgraded_hparams
 from .datasets import DOMAINBED_FOLDERS, domain_names
+from .relevance import added_by_plugin
 from .rendering import file_stem
 from .runs import Run
 from .variants import name_in
@@ -79,10 +80,11 @@ def _hparams_of(run: Run) -> dict[str, Any]:
     if _had_domainbeds_resnet(run):
         hparams["backbone"] = _timm_name_of_resnet(hparams)
     kind = registered()[run.algorithm]
-    # A sweep's --hparams reach DomainBed's own classes too. They ignore ours, but `daerm train` would not.
+    # A sweep's --hparams reach DomainBed's own classes too. They ignore most of ours, but `daerm train` would not.
     is_stock_class = run.is_from_domainbed and kind.name == kind.baseline
     ignored_scopes = (ADAPTIVE, LOOP) if is_stock_class else ()
     taken = {name for name, setting in kind.declared().items() if setting.scope not in ignored_scopes}
+    taken.update(added_by_plugin(run))
     if hparams.get("fast"):
         taken.add("bf16")
     return {name: value for name, value in sorted(hparams.items()) if name in taken}

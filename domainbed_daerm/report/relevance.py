@@ -9,7 +9,7 @@ from typing import Any
 
 from ..method.algorithms.registry import all_settings, registered
 from ..settings.declared import ADAPTIVE, DECLARED, LOOP, names_in
-from ..storage.models import TRANSFORM_KEY
+from ..storage.models import ADAPTED_KEY, TRANSFORM_KEY
 from .runs import Run
 
 _ADVERSARIAL = "lambda d_steps_per_g_step grad_penalty beta1 lr_g lr_d weight_decay_g weight_decay_d"
@@ -75,6 +75,18 @@ def used_among(hparams: Mapping[str, Any], run: Run) -> dict[str, Any]:
     return {name: value for name, value in hparams.items() if name not in ignored}
 
 
+def added_by_plugin(run: Run) -> list[str]:
+    """The settings of ours that took effect on one of DomainBed's own algorithms."""
+    if not run.hparams.get(ADAPTED_KEY):
+        return []
+    names = []
+    if run.hparams["calibrate"] != "none":
+        names += ["calibrate", "proto_points"]
+    if run.hparams["weight_average"]:
+        names += ["weight_average", "average_power"]
+    return names
+
+
 def _ignored_by_algorithm(run: Run) -> set[str]:
     kind = registered().get(run.algorithm)
     is_adaptive = kind is not None and kind.name != kind.baseline
@@ -91,6 +103,7 @@ def _ignored_by_algorithm(run: Run) -> set[str]:
         return ignored
     if run.is_from_domainbed:
         ignored.update(names_in(ADAPTIVE), names_in(LOOP))
+        ignored.difference_update(added_by_plugin(run))
         if run.hparams.get("fast"):
             ignored.remove("bf16")
     else:
@@ -132,7 +145,7 @@ def _is_trained_from_scratch(run: Run) -> bool:
 
 def _switched_off(hparams: Mapping[str, Any]) -> set[str]:
     """The details of a step that another setting has turned off."""
-    ignored = {"discriminator_only", TRANSFORM_KEY}  # the plugin's own notes
+    ignored = {"discriminator_only", ADAPTED_KEY, TRANSFORM_KEY}  # the plugin's own notes
     if hparams.get("proto_steps") == 0 and hparams.get("proto_source") != "mean":
         ignored |= _OF_PRETRAINING
     if hparams.get("weight_average") is False:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ..method.algorithms.registry import registered
 from .datasets import SHORT_DIGEST
-from .relevance import used_among
+from .relevance import added_by_plugin, used_among
 from .runs import Run
 
 INCIDENTAL = {"eval_train_points", "torch_compile"}  # no tabulated number follows from these
@@ -26,7 +26,9 @@ class Rows:
         weights = _names_of_weights(runs)
         self._variant_of = {run: _variant(run, weights[run]) for run in runs}
         self._variants: dict[str, list[Variant]] = defaultdict(list)  # by algorithm
+        self._additions: dict[str, set[str]] = defaultdict(set)  # by algorithm
         for run, variant in self._variant_of.items():
+            self._additions[run.algorithm].update(added_by_plugin(run))
             if variant not in self._variants[run.algorithm]:
                 self._variants[run.algorithm].append(variant)
 
@@ -48,9 +50,10 @@ class Rows:
         return self._label(kind.baseline, nearest)
 
     def _label(self, algorithm: str, variant: Variant) -> str:
-        """It shows only the settings in which the algorithm's variants differ."""
+        """It shows the settings in which the algorithm's variants differ, and any that the plugin added to it."""
         others = self._variants[algorithm]
-        telling = [name for name in sorted(variant) if any(other.get(name) != variant[name] for other in others)]
+        differing = {name for name in variant if any(other.get(name) != variant[name] for other in others)}
+        telling = sorted(differing | self._additions[algorithm].intersection(variant))
         if not telling:
             return algorithm
         settings = ", ".join(f"{name}={variant[name]}" for name in telling)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core.errors import DaermError
+from ..core.errors import DaermError, warn
 from ..core.unpickling import read_torch_file
 from ..networks.choice import is_large, is_normalised
 from ..settings.declared import data_settings
@@ -19,6 +19,7 @@ from .upgrades.states import upgrade_state
 MODEL_NAME = "model.safetensors"
 # A model.pkl of DomainBed's own algorithms has no place for anything of ours but its hparams.
 TRANSFORM_KEY = "column_transform"
+ADAPTED_KEY = "adapted_by_plugin"  # `calibrate` or `weight_average` took effect, which earlier releases ignored there
 _PICKLE_SUFFIXES = (".pkl", ".pt", ".pth")
 _ONLY_FOR_TRAINING = ("average.", "encoder.redraws.", "_extra_state")
 
@@ -104,7 +105,12 @@ def _from_domainbed(saved: dict[str, Any], path: Path) -> StoredModel:
         tensors = predicting_part(state)
     else:
         status = Status(seed=0)
-        hparams["calibrate"] = "none"  # DomainBed's own classes ignore that setting
+        if hparams.get(ADAPTED_KEY) and hparams["calibrate"] != "none":
+            warn(
+                f"The job was scored with calibrate={hparams['calibrate']}, but {path} holds only weights, so this "
+                "model is not calibrated. In Python, `adapt(model.unadapted(), support, training_inputs)` does that."
+            )
+        hparams["calibrate"] = "none"
         layers = {name: tensor for name, tensor in state.items() if name.startswith(("featurizer.", "classifier."))}
         tensors = prefixed("network.", layers)
 

@@ -36,8 +36,9 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("kind", WRAPPERS)
-def test_a_wrapped_network_is_found(loaded, kind):
+def test_a_wrapped_network_is_found(loaded, kind, caplog):
     assert_same_tensors(loaded(WRAPPERS[kind]()), weights(0))
+    assert "keys" not in caplog.text
 
 
 def test_two_networks_are_both_named_and_either_can_be_chosen(loaded):

@@ -5,8 +5,10 @@ timm takes a second to import, which small networks should not pay, so each func
 
 import inspect
 import json
+import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -124,7 +126,8 @@ def _from_checkpoint(checkpoint: Checkpoint, build: Callable[..., nn.Module], na
     """Try the place where a checkpoint usually has its network, and search the file only if that does not fit."""
     place = checkpoint.usual_place()
     try:
-        model = _loaded(build, checkpoint.at(place))
+        with _without_timms_warnings():
+            model = _loaded(build, checkpoint.at(place))
     except _Misfit as misfit:
         with seeded(0):
             empty_model = build(None)
@@ -139,6 +142,18 @@ def _from_checkpoint(checkpoint: Checkpoint, build: Callable[..., nn.Module], na
         return _loaded(build, checkpoint.at(found))
     checkpoint.warn_of_alternatives(place)
     return model
+
+
+@contextmanager
+def _without_timms_warnings() -> Iterator[None]:
+    """At a wrong place, timm would list every key as unexpected, though the right place is tried next."""
+    logger = logging.getLogger("timm")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 class _Misfit(Exception):

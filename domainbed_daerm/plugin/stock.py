@@ -1,0 +1,193 @@
+"""Gives `calibrate` and `weight_average` to DomainBed's own algorithms, and to any that a user has added to them.
+
+Both act on a copy of the layers that predict, and draw no random numbers from the job's generators. So the algorithm
+trains exactly as it would without them.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..adapters import moments
+from ..adapters.base import Reference
+from ..adapters.layers import sharing_copy
+from ..adapters.registry import adapters_named, apply_adapters
+from ..core.devices import device_of
+from ..core.errors import DaermError
+from ..core.seeding import seeded
+from ..data.feeding.feed import Feed
+from ..method.additions.averaging import WeightAverage
+from ..method.algorithms.erm import ERM
+from ..method.steps import Minibatches
+from ..settings.declared import FOR_ANY_ALGORITHM, Settings
+from ..storage.models import ADAPTED_KEY
+from . import bridge
+from .environments import AdaptsToEnvironments, Environment
+from .fit import imported_package, misfit, words
+from .inputs import inputs_of, training_inputs_of
+from .predicting_part import PredictingPart, names_of_predicting_layers
+from .script import script_variable
+
+_MEASURED_INPUTS = 256
+
+
+def as_the_job_asks(stock_class: Any) -> Any:
+    """The class itself, or a subclass with the two additions if the running job's settings turn one on."""
+    settings = Settings.read(_ours_among(script_variable("hparams") or {}))
+    if settings.calibrate == "none" and not settings.weight_average:
+        return stock_class
+    return _with_additions(stock_class)
+
+
+def _ours_among(hparams: Mapping[str, Any]) -> dict[str, Any]:
+    """A fork may have a setting of its own under one of these names."""
+    theirs = words(imported_package(), "algorithms", "hparams_registry")
+    return {name: hparams[name] for name in FOR_ANY_ALGORITHM if name in hparams and name not in theirs}
+
+
+@functools.cache
+def _with_additions(stock_class: Any) -> Any:
+    class WithAdditions(stock_class, AdaptsToEnvironments):
+        """Its own constructor and `update` see the stock `predict` and `state_dict`."""
+
+        _daerm: Additions | None = None
+
+        def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Any) -> None:
+            super().__init__(input_shape, num_classes, num_domains, hparams)
+            self._daerm = Additions(self, stock_class, _recorded_settings(input_shape, hparams))
+
+        def update(self, minibatches: Minibatches, *args: Any, **kwargs: Any) -> Any:
+            assert self._daerm is not None
+            with self._daerm.following_a_step(minibatches):
+                return super().update(minibatches, *args, **kwargs)
+
+        def adapted_to(self, environment: Environment | None) -> AbstractContextManager[None]:
+            assert self._daerm is not None
+            return self._daerm.scoring(environment)
+
+        def predict(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            if self._daerm is None or self._daerm.is_in_step:
+                return super().predict(x, *args, **kwargs)
+            return self._daerm.predict(x)
+
+        def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+            state = super().state_dict(*args, **kwargs)
+            if self._daerm is not None and not self._daerm.is_in_step:
+                state.update(self._daerm.averaged_state())
+            return state
+
+    WithAdditions.__name__ = stock_class.__name__
+    return WithAdditions
+
+
+def _recorded_settings(input_shape: Sequence[int], hparams: Any) -> Settings:
+    """Read the settings, and note in the job's `hparams`, and so in its records, that they take effect."""
+    defaults = ERM.default_hparams(ERM.is_pretrained_on(input_shape, hparams))
+    values = {name: defaults[name] for name in FOR_ANY_ALGORITHM} | _ours_among(hparams)
+    for name, value in values.items():
+        hparams.setdefault(name, value)
+    hparams[ADAPTED_KEY] = True
+    return Settings.read(values)
+
+
+class Additions:
+    """Follows one algorithm's training, and predicts in its place. It is no module, so it adds nothing to the state."""
+
+    def __init__(self, algorithm: nn.Module, stock_class: Any, settings: Settings) -> None:
+        bridge.check_fit()
+        self.algorithm = algorithm
+        self.stock_class = stock_class
+        self.settings = settings
+        self.adapters = adapters_named(settings.calibrate)
+        self.is_in_step = False
+        self._steps = 0
+        self._names: list[str] = []
+        self._training_inputs: Feed | None = None
+        self._average: WeightAverage | None = None
+        # These three belong to the latest step's weights.
+        self._reference: Reference | None = None
+        self._adapted: dict[Environment, nn.Module] = {}
+        self._current: nn.Module | None = None
+
+    @contextmanager
+    def following_a_step(self, minibatches: Minibatches) -> Iterator[None]:
+        """The algorithm's own `update` runs within this block."""
+        if self._steps == 0:
+            with self._aside():
+                self._start(minibatches)
+        self._reference = None
+        self._adapted = {}
+        self.is_in_step = True
+        yield
+        self.is_in_step = False
+        if self._average is not None:
+            self._average.update(self._trained(), self._steps)
+        self._steps += 1
+
+    @contextmanager
+    def scoring(self, environment: Environment | None) -> Iterator[None]:
+        """Within this block, `predict` gets inputs of `environment`."""
+        if environment is not None and self._steps > 0:
+            if environment not in self._adapted:
+                with self._aside():
+                    self._adapted[environment] = self._fitted_to(environment)
+            self._current = self._adapted[environment]
+        try:
+            yield
+        finally:
+            self._current = None
+
+    def predict(self, x: Tensor) -> Tensor:
+        """The logits for inputs of the domain that is being scored."""
+        if self._current is None:
+            raise misfit("it evaluates without misc.accuracy on a FastDataLoader, so the domain is unknown")
+        return self._current(x)
+
+    def averaged_state(self) -> dict[str, Tensor]:
+        """The averaged weights, if there are any, under the names that the trained ones have in the state dict."""
+        return {} if self._average is None else self._average.network.state_dict()
+
+    def _start(self, minibatches: Minibatches) -> None:
+        x = minibatches[0][0]
+        self._names = names_of_predicting_layers(self.algorithm, self.stock_class, x)
+        sharing_copy(self._trained())(x)  # this fails if `predict` reads a layer that it does not call
+        if self.settings.weight_average:
+            self._average = WeightAverage(self._trained(), self.settings.average_power)
+            # Our own networks are channels-last, but this one's code may depend on its layout.
+            self._average.to(memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
+        if self.adapters:
+            environments = bridge.training_environments(minibatches)
+            self._training_inputs = Feed(training_inputs_of(environments), x.device, environments[0].workers)
+
+    def _trained(self) -> Any:
+        return PredictingPart(self.algorithm, self.stock_class, self._names)
+
+    def _fitted_to(self, environment: Environment) -> nn.Module:
+        """A training domain's support comes from its `in` split. A test domain's comes from its `out` split."""
+        network = self._trained() if self._average is None else self._average.network
+        if self._training_inputs is None:
+            return network
+        if self._reference is None:
+            self._reference = _measure(sharing_copy(network), list(self._training_inputs.some(_MEASURED_INPUTS)))
+        split = environment.in_split if environment.trained_on else environment.out_split
+        feed = Feed([inputs_of(split, environment)], device_of(network), environment.workers)
+        return apply_adapters(self.adapters, network, feed.support(0, self.settings.proto_points), self._reference)
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        """For our own work: it leaves the job's random state alone, and a failure names the settings to remove."""
+        try:
+            with seeded(0, device_of(self.algorithm)), torch.no_grad():
+                yield
+        except (DaermError, AttributeError, TypeError) as error:
+            asked = "`calibrate`" if self.adapters else "`weight_average`"
+            raise DaermError(f"{asked} cannot be applied to {self.stock_class.__name__}. {error}") from error
+
+
+def _measure(network: nn.Module, batches: list[Tensor]) -> Reference:
+    class_mix = torch.cat([network(x) for x in batches]).softmax(1).mean(0)
+    return Reference(class_mix, moments.measure(network, batches) if moments.early_norms(network) else None)
