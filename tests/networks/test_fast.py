@@ -9,14 +9,15 @@ import pytest
 import timm
 import torch
 import torchvision
-from helpers import DEVICE, assert_same_tensors
+from helpers import ALGORITHMS, DEVICE, Operations, assert_same_tensors, prepared
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from domainbed_daerm.core.batch_norm import share_statistics
 from domainbed_daerm.core.ranks import ALONE
 from domainbed_daerm.core.seeding import seeded
+from domainbed_daerm.networks.backbones import without_weights
 from domainbed_daerm.networks.fast import cuda_graphs, recorder, replay
 from domainbed_daerm.networks.fast import forward as fast
 from domainbed_daerm.networks.fast.folding import foldable_pairs
@@ -44,6 +45,7 @@ class Graph(TorchDispatchMode):
         return result
 
     @torch.no_grad()
+    @_disable_current_modes()  # to a count of launches, a replay is one
     def __call__(self):
         Graph.replayed += 1
         for kernel, args, kwargs, buffers in self.kernels:
@@ -327,6 +329,22 @@ def test_the_next_batches_are_made_after_a_replay_starts_and_in_float32(graphs):
             network(inputs())
         seen.append((batch.item(), len(made)))
     assert seen == [(1000.25, 1), (1000.25, 2), (1001.25, 2), (1001.25, 3), (1002.25, 3), (1002.25, 3)]
+
+
+def test_a_step_has_few_operations_outside_the_graphs_and_damatch_adds_few(graphs):
+    """One for each of ResNet-18's 62 parameters, anywhere in a step, would be too many."""
+    hparams = {"backbone": "resnet18", "fast": True, "bottleneck_dim": 8}
+    minibatches = [(inputs(2), torch.arange(2)) for _ in range(2)]
+    counts = {}
+    for name in ("ERM", "DAMatch"):
+        with without_weights():
+            algorithm = ALGORITHMS[name]((3, 8, 8), 2, 2, hparams)
+        algorithm.status.pretrained = True
+        prepared(algorithm, [x for x, _ in minibatches]).update(minibatches)
+        with Operations() as operations:
+            algorithm.update(minibatches)
+        counts[name] = len(operations.names)
+    assert counts["ERM"] < 62 and counts["DAMatch"] < counts["ERM"] + 62, counts
 
 
 class OnACard(torch.Tensor):

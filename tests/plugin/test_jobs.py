@@ -10,8 +10,10 @@ from torch.utils.data import TensorDataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from domainbed_daerm import DaermError, load
+from domainbed_daerm import ERM, DaermError, load
 from domainbed_daerm.core.unpickling import read_torch_file
+from domainbed_daerm.method import losses
+from domainbed_daerm.method.additions.averaging import WeightAverage
 from domainbed_daerm.method.predictor import Predictor
 from domainbed_daerm.plugin import bridge
 from domainbed_daerm.storage.home import cache_folder
@@ -67,6 +69,29 @@ def test_prototypes_come_from_the_right_splits(stock_train, domainbed, monkeypat
             torch.testing.assert_close(
                 prototype, encoder.standardiser(next(encoder.embed([x])).mean(0)), atol=1e-3, rtol=0
             )
+
+
+def test_an_evaluation_adapts_once_to_each_domain_though_it_scores_two_splits(stock_train, monkeypatch):
+    steps_at_adapting = []
+    adapt = ERM.adapt
+
+    def noted(self, unlabelled):
+        steps_at_adapting.append(self.status.steps)
+        return adapt(self, unlabelled)
+
+    monkeypatch.setattr(ERM, "adapt", noted)
+    stock_train(flipping_domains([0, 1, 0]), "DAMatch", TINY, steps=3, checkpoint_freq=2)
+    assert steps_at_adapting == [1, 1, 1, 3, 3, 3]
+
+
+def test_a_step_waits_for_its_loss_only_when_all_its_work_is_under_way(stock_train, monkeypatch):
+    """Whatever the host does after the wait leaves a GPU idle."""
+    events = []
+    read_back = losses.read_back
+    monkeypatch.setattr(losses, "read_back", lambda *arguments: events.append("wait") or read_back(*arguments))
+    monkeypatch.setattr(WeightAverage, "update", lambda *_: events.append("average"))
+    stock_train(flipping_domains([0, 1, 0]), "DAMatch", TINY, steps=2)
+    assert events == ["average", "wait"] * 2
 
 
 def test_a_hit_a_miss_and_no_cache_give_the_same_records(stock_train, monkeypatch):
