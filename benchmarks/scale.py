@@ -19,7 +19,9 @@ from domainbed_daerm.data.readers.manifest import write_manifest
 from domainbed_daerm.report.rendering import render
 from domainbed_daerm.report.tables import Table
 
-_FILES, _CLASSES = 1000, 1261
+_FILES = 1000
+_CLASSES = 1261
+_SIZES = ((120_000, 6), (120_000, 62), (1_200_000, 62))  # rows and domains
 
 
 def make_manifest(folder: Path, rows: int, domains: int) -> Path:
@@ -30,11 +32,11 @@ def make_manifest(folder: Path, rows: int, domains: int) -> Path:
         Image.fromarray(rng.integers(256, size=(28, 28, 3), dtype=np.uint8)).save(folder / f"images/{number:032x}.jpg")
     for number in range(rows // _FILES):
         (folder / str(number)).symlink_to("images")
-    labels = rng.integers(_CLASSES, size=(rows, 2)).tolist()  # every fourth row gets both
-    cells = (
-        (f"{r // _FILES}/{r % _FILES:032x}.jpg", "|".join(map(str, pair[: 1 + (r % 4 == 0)])), f"d{r % domains:02d}")
-        for r, pair in enumerate(labels)
-    )
+    cells = []
+    for row, pair in enumerate(rng.integers(_CLASSES, size=(rows, 2)).tolist()):
+        link, file = divmod(row, _FILES)
+        labels = pair if row % 4 == 0 else pair[:1]
+        cells.append((f"{link}/{file:032x}.jpg", "|".join(map(str, labels)), f"d{row % domains:02d}"))
     write_manifest(folder / "manifest.csv", ["path", "labels", "domain"], cells)
     return folder / "manifest.csv"
 
@@ -51,9 +53,11 @@ def usage(session: int) -> tuple[float, int]:
 
 def start(manifest: Path) -> list[str]:
     """Runs until the first step's checkpoint appears."""
-    run, hparams = manifest.with_name("run"), json.dumps({"proto_batch_size": 8})
+    run = manifest.with_name("run")
+    hparams = json.dumps({"proto_batch_size": 8})
     flags = ["--test_envs", "0", "--workers", "2", "--save_every", "0", "--hparams", hparams, "--output_dir", run]
-    began, samples = time.monotonic(), []
+    began = time.monotonic()
+    samples = []
     command = [sys.executable, "-m", "domainbed_daerm", "train", manifest, *flags]
     with subprocess.Popen(command, start_new_session=True) as job:
         try:
@@ -71,9 +75,10 @@ def start(manifest: Path) -> list[str]:
 
 
 def main() -> None:
+    """Print the table."""
     argparse.ArgumentParser(description=__doc__).parse_args()
     rows = []
-    for count, domains in ((120_000, 6), (120_000, 62), (1_200_000, 62)):
+    for count, domains in _SIZES:
         with tempfile.TemporaryDirectory() as scratch:
             rows.append([f"{count:,}", domains, *start(make_manifest(Path(scratch), count, domains))])
     header = ["Rows", "Domains", "To the first step", "Peak memory", "Processes"]

@@ -1,6 +1,8 @@
-"""Speed and memory, as ratios against stock DomainBed in the same run. Use a quiet machine."""
+"""Speed and memory without `fast`, as ratios to stock DomainBed in the same run. Use a quiet machine."""
 
 import argparse
+import functools
+import itertools
 import multiprocessing
 import os
 import resource
@@ -9,241 +11,192 @@ import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from common import command, hardware, use_domainbed
-from PIL import Image
+from torch import Tensor
 
-import domainbed_daerm
-from domainbed_daerm.report.records import read_run
+from domainbed_daerm import ERM, DAMatch, coral_penalty, mmd_penalty
+from domainbed_daerm.data.feeding.support import Support
+from domainbed_daerm.networks.backbones import without_weights
 from domainbed_daerm.report.rendering import render
 from domainbed_daerm.report.tables import Table
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-Row = list[str]
+PENALTIES = {"CORAL": coral_penalty, "MMD": mmd_penalty}
+FEATURE_WIDTH = 1024
+SWEEP_JOBS = 24  # two algorithms on the 12 domains of RotatedDigits
+
+Penalty = Callable[[list[Tensor]], Tensor]
 
 
-def side_by_side(ours: Callable[[], Any], stock: Callable[[], Any], repeats: int, warm: bool = True) -> list[float]:
-    """Median seconds of each. They take turns, so that drift in the machine's speed hits both."""
-    times: list[list[float]] = [[], []]
-    for _ in range(repeats + warm):
-        for work, taken in zip((ours, stock), times):
-            began = time.perf_counter()
-            work()
-            if DEVICE == "cuda":
-                torch.cuda.synchronize()
-            taken.append(time.perf_counter() - began)
-    return [statistics.median(taken[warm:]) for taken in times]
+class Row(NamedTuple):
+    """A line of the table."""
+
+    work: str
+    ours: str
+    stock: str
+    ratio: str
+    target: str
 
 
-def faster(work: str, times: list[float], target: float) -> Row:
-    return [work, *(f"{t:.3g} s" for t in times), f"{times[1] / times[0]:.1f}x faster", f"{target}x"]
+class Size(NamedTuple):
+    """A step's features, and how many times as fast each penalty should be on them."""
+
+    domains: int
+    rows: int
+    repeats: int
+    targets: dict[str, float]
 
 
-def share(work: str, times: list[float], target: float) -> Row:
-    return [work, *(f"{t:.3g} s" for t in times), f"{times[0] / times[1]:.2f}x the time", f"{target}x"]
+PACS_STEP = Size(domains=3, rows=32, repeats=50, targets={"CORAL": 10, "MMD": 2.5})
+LARGE_STEP = Size(domains=40, rows=80, repeats=3, targets={"CORAL": 100, "MMD": 8})
 
 
-def _features(domains: int, rows: int) -> list[torch.Tensor]:
-    torch.manual_seed(0)
-    return [(torch.randn(rows, 1024, device=DEVICE) + 0.1 * i).relu().requires_grad_() for i in range(domains)]
+def seconds(work: Callable[[], object]) -> float:
+    """On a CPU this is the time of the one thread that torch is given, which other programs disturb least."""
+    clock = time.perf_counter if DEVICE == "cuda" else time.process_time
+    began = clock()
+    work()
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return clock() - began
 
 
-def _ours(name: str, features: list[torch.Tensor]) -> None:
-    torch.autograd.grad(getattr(domainbed_daerm, f"{name.lower()}_penalty")(features), features)
+def side_by_side(ours: Callable[[], object], stock: Callable[[], object], repeats: int) -> tuple[float, float]:
+    """The median seconds of each, after one call to warm up. They take turns, so that any drift hits both."""
+    turns = [(seconds(ours), seconds(stock)) for _ in range(repeats + 1)]
+    our_times, stock_times = zip(*turns[1:])
+    return statistics.median(our_times), statistics.median(stock_times)
 
 
-def _extra_memory(name: str) -> float:
-    _ours(name, _features(3, 4))  # loads the libraries
-    features, unit = _features(40, 80), 1 if sys.platform == "darwin" else 1024
-
-    def peak() -> float:
-        return torch.cuda.max_memory_allocated() if DEVICE == "cuda" else resource.getrusage(0).ru_maxrss * unit
-
-    before = peak()
-    _ours(name, features)
-    return (peak() - before) / 1e9
+def compared(work: str, ours: float, stock: float, target: float) -> Row:
+    """The row for two times in seconds."""
+    return Row(work, f"{ours:.3g} s", f"{stock:.3g} s", f"{stock / ours:.2f}x", f"{target}x")
 
 
-def penalties(_: Path) -> Iterator[Row]:
+def startup() -> Iterator[Row]:
+    """From Python's own import log, since the hook is lost in the noise of a whole start."""
+    microseconds = []
+    for _ in range(20):
+        log = subprocess.run([sys.executable, "-X", "importtime", "-c", ""], capture_output=True, text=True).stderr
+        for line in log.splitlines():
+            if line.endswith("_domainbed_daerm_hook"):
+                microseconds.append(int(line.split("|")[1]))
+    yield Row("start-up hook", f"{statistics.median(microseconds) / 1000:.2f} ms", "", "", "5 ms")
+
+
+def penalties() -> Iterator[Row]:
+    """The forward and backward pass of CORAL's and MMD's penalty."""
     from domainbed import algorithms, hparams_registry
 
-    for name, targets in (("CORAL", (10, 100)), ("MMD", (2.5, 8))):
+    for name, penalty in PENALTIES.items():
+        algorithm = getattr(algorithms, name)((1, 28, 28), 2, 2, hparams_registry.default_hparams(name, "Debug28"))
+        for size in (PACS_STEP, LARGE_STEP):
+            features = _features(size)
+            ours = functools.partial(_differentiate, penalty, features)
+            stock = functools.partial(_differentiate, functools.partial(_pair_by_pair, algorithm), features)
+            work = f"{name} penalty, {size.domains} x {size.rows}"
+            yield compared(work, *side_by_side(ours, stock, size.repeats), size.targets[name])
         # A fork of a small server: a spawned process would start from this one's high-water mark.
         with multiprocessing.get_context("forkserver").Pool(1) as pool:
-            yield [
-                f"{name} penalty, 40 x 80, extra memory",
-                f"{pool.apply(_extra_memory, [name]):.2f} GB",
-                "",
-                "",
-                "1 GB",
-            ]
-        stock = getattr(algorithms, name)((1, 28, 28), 2, 2, hparams_registry.default_hparams(name, "Debug28"))
-        for (domains, rows, repeats), target in zip(((3, 32, 50), (40, 80, 3)), targets):
-            features = _features(domains, rows)
-
-            def theirs(f: list[torch.Tensor] = features, stock: Any = stock) -> None:
-                pairs = [stock.mmd(a, b) for i, a in enumerate(f) for b in f[i + 1 :]]
-                torch.autograd.grad(sum(pairs) / len(pairs), f)
-
-            times = side_by_side(lambda n=name, f=features: _ours(n, f), theirs, repeats)
-            yield faster(f"{name} penalty, {domains} x {rows}", times, target)
+            extra_bytes = pool.apply(_extra_memory, [penalty])
+        yield Row(f"{work}, extra memory", f"{extra_bytes / 1e9:.2f} GB", "", "", "1 GB")
 
 
-def _run(parts: list[str], **environment: str) -> None:
-    result = subprocess.run(parts, env={**os.environ, **environment}, capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(f"{' '.join(parts)} failed:\n{result.stderr[-2000:]}")
+def _features(size: Size) -> list[Tensor]:
+    torch.manual_seed(0)
+    shifted = [torch.randn(size.rows, FEATURE_WIDTH, device=DEVICE) + 0.1 * domain for domain in range(size.domains)]
+    return [features.relu().requires_grad_() for features in shifted]
 
 
-def _job(scratch: Path, algorithm: str, **flags: Any) -> Path:
-    folder = Path(tempfile.mkdtemp(dir=scratch))
-    _run(command("domainbed.scripts.train", algorithm=algorithm, output_dir=folder, **flags))
-    return folder
+def _differentiate(penalty: Penalty, features: list[Tensor]) -> None:
+    torch.autograd.grad(penalty(features), features)
 
 
-def jobs(scratch: Path) -> Iterator[Row]:
-    """Whole jobs, start-up included. ERM is DomainBed's own code; the plugin only supplies its backbone or data."""
-    rng = np.random.default_rng(0)
-    for domain, label, number in np.ndindex(4, 2, 10):
-        path = scratch / "PACS" / str(domain) / str(label) / f"{number}.jpg"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(rng.integers(256, size=(227, 227, 3), dtype=np.uint8)).save(path)
-    # Pretraining is cut short because a warm cache skips it anyway.
-    resnet = {"backbone": "resnet50.a1_in1k", "batch_size": 16, "proto_steps": 1, "proto_batch_size": 4}
-    cases = {
-        "ResNet-50": {"dataset": "PACS", "data_dir": scratch, "steps": 11, "hparams": resnet},
-        "MNIST net": {"dataset": "RotatedDigits", "steps": 31, "hparams": {"digits_as_images": True, "proto_steps": 1}},
-    }
-    for name, flags in cases.items():
-        _job(scratch, "DAERM", **{**flags, "steps": 1}, skip_model_save=True)  # warms the cache
-        runs: dict[str, Path] = {}
-
-        def whole(algorithm: str, flags: Any = flags, runs: dict[str, Path] = runs) -> None:
-            runs[algorithm] = _job(scratch, algorithm, **flags)
-
-        yield share(
-            f"DAERM job, warm cache, {name}", side_by_side(lambda: whole("DAERM"), lambda: whole("ERM"), 1, False), 0.9
-        )
-        yield share(f"one step of it, {name}", [_step_time(runs[a]) for a in ("DAERM", "ERM")], 0.9)
-        yield share(f"prediction, batch of 32, {name}", _prediction(runs["DAERM"], runs["ERM"]), 1.02)
+def _pair_by_pair(algorithm: Any, features: list[Tensor]) -> Tensor:
+    """The penalty as DomainBed's `update` computes it."""
+    pairs = [algorithm.mmd(first, second) for first, second in itertools.combinations(features, 2)]
+    return sum(pairs) / len(pairs)
 
 
-def _step_time(run: Path) -> float:
-    return read_run(run, [])[-1]["step_time"]
+def _extra_memory(penalty: Penalty) -> int:
+    _differentiate(penalty, _features(PACS_STEP))  # loads the libraries
+    features = _features(LARGE_STEP)
+    before = _peak_bytes()
+    _differentiate(penalty, features)
+    return _peak_bytes() - before
+
+
+def _peak_bytes() -> int:
+    if DEVICE == "cuda":
+        return torch.cuda.max_memory_allocated()
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 @torch.no_grad()
-def _prediction(ours: Path, stock: Path) -> list[float]:
-    from domainbed import algorithms
-
-    from domainbed_daerm.core.unpickling import read_torch_file
-
-    saved = read_torch_file(stock / "model.pkl")
-    erm = algorithms.ERM(*(saved[f"model_{k}"] for k in ("input_shape", "num_classes", "num_domains", "hparams")))
-    erm.load_state_dict(saved["model_dict"])
-    erm.to(DEVICE).eval()
-    x = torch.rand(32, *saved["model_input_shape"], device=DEVICE)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # noise lies far from every training domain
-        adapted = domainbed_daerm.load(ours).to(DEVICE).adapt(x)
-    return side_by_side(lambda: adapted(x), lambda: erm.predict(x), 5 if x.shape[-1] > 64 else 50)
-
-
-@torch.no_grad()
-def prediction(_: Path) -> Iterator[Row]:
+def prediction() -> Iterator[Row]:
     """An adapted DAMatch against our own ERM, on the same ResNet-18."""
-    from domainbed_daerm.data.feeding.support import Support
-    from domainbed_daerm.method.algorithms.erm import ERM
-    from domainbed_daerm.networks.backbones import without_weights
-
     x = torch.rand(16, 3, 224, 224, device=DEVICE)
-    with without_weights():
-        algorithms = [kind(x.shape[1:], 7, 3, {"backbone": "resnet18"}) for kind in (domainbed_daerm.DAMatch, ERM)]
-    ours, erm = (algorithm.to(DEVICE).eval().adapt(Support([x])).folded() for algorithm in algorithms)
-    yield share("DAMatch's prediction, ResNet-18", side_by_side(lambda: ours(x), lambda: erm(x), 15), 1.02)
+    calls = []
+    for kind in (DAMatch, ERM):
+        with without_weights():
+            algorithm = kind(x.shape[1:], 7, 3, {"backbone": "resnet18"})
+        network = algorithm.to(DEVICE).eval().adapt(Support([x])).folded()
+        calls.append(functools.partial(network.to(memory_format=torch.channels_last), x))
+    yield compared("DAMatch's prediction against ERM's, ResNet-18", *side_by_side(*calls, repeats=15), target=0.98)
 
 
-def plus(scratch: Path) -> Iterator[Row]:
-    """Against DAERM, not DomainBed. The rows for a step leave out DAERM's pretraining."""
-    runs: dict[str, list[Path]] = {"DAERMPlus": [], "DAERM": []}
-
-    def whole(algorithm: str) -> None:
-        runs[algorithm].append(_job(scratch, algorithm, dataset="RotatedDigits", trial_seed=len(runs[algorithm])))
-
-    yield share(
-        "DAERMPlus job against DAERM's, RotatedDigits",
-        side_by_side(lambda: whole("DAERMPlus"), lambda: whole("DAERM"), 3, False),
-        1.1,
-    )
-    yield share("one step of it", [statistics.median(map(_step_time, folders)) for folders in runs.values()], 1.1)
-    hparams = {"digits_as_images": True, "batch_size": 8, "proto_steps": 0, "eval_train_points": 8}
-    flags = {"dataset": "RotatedDigits", "steps": 41, "hparams": hparams}
-    rounds = [[_step_time(_job(scratch, name, **flags)) for name in runs] for _ in range(3)]
-    yield share("one step with the MNIST network", [statistics.median(times) for times in zip(*rounds)], 1.1)
+def launchers() -> Iterator[Row]:
+    """A sweep of short jobs, by the clock on the wall."""
+    work = f"{SWEEP_JOBS} short jobs, parallel against local"
+    yield compared(work, _sweep_seconds("parallel"), _sweep_seconds("local"), target=3)
 
 
-def launchers(scratch: Path) -> Iterator[Row]:
-    def sweep(launcher: str) -> None:
-        flags = {
-            "datasets": "RotatedDigits",
-            "algorithms": ["ERM", "DAERM"],
-            "n_hparams": 1,
-            "n_trials": 1,
-            "steps": 101,
-        }
-        flags |= {
-            "single_test_envs": True,
-            "skip_confirmation": True,
-            "data_dir": "unused",
-            "output_dir": scratch / launcher,
-        }
-        _run(command("domainbed.scripts.sweep", "launch", **flags, command_launcher=launcher), DAERM_CACHE="0")
-        if len(list((scratch / launcher).glob("*/done"))) != 24:
-            sys.exit(f"Some jobs of the {launcher} sweep failed.")
-
-    yield faster(
-        "24 short jobs, parallel against local",
-        side_by_side(lambda: sweep("parallel"), lambda: sweep("local"), 1, False),
-        3,
-    )
-
-
-def startup(_: Path) -> Iterator[Row]:
-    """From Python's own import log, since the hook is lost in the noise of a whole start."""
-    logs = [
-        subprocess.run([sys.executable, "-X", "importtime", "-c", ""], capture_output=True, text=True)
-        for _ in range(20)
-    ]
-    lines = [line for log in logs for line in log.stderr.splitlines() if line.endswith("_domainbed_daerm_hook")]
-    yield [
-        "start-up hook",
-        f"{statistics.median(int(line.split('|')[1]) for line in lines) / 1000:.2f} ms",
-        "",
-        "",
-        "5 ms",
-    ]
+def _sweep_seconds(launcher: str) -> float:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "sweep")
+        words = command(
+            "domainbed.scripts.sweep",
+            "launch",
+            datasets="RotatedDigits",
+            algorithms=["ERM", "DAERM"],
+            n_hparams=1,
+            n_trials=1,
+            steps=101,
+            single_test_envs=True,
+            skip_confirmation=True,
+            data_dir="unused",
+            output_dir=folder,
+            command_launcher=launcher,
+        )
+        environment = os.environ | {"DAERM_HOME": scratch, "DAERM_CACHE": "0"}
+        began = time.perf_counter()
+        result = subprocess.run(words, env=environment, capture_output=True, text=True)
+        taken = time.perf_counter() - began
+        if len(list(folder.glob("*/done"))) != SWEEP_JOBS:
+            sys.exit(f"Some jobs of the {launcher} sweep failed:\n{result.stderr[-2000:]}")
+    return taken
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (startup, penalties, jobs, prediction, plus, launchers)}
+    """Print the table."""
+    parts = {part.__name__: part for part in (startup, penalties, prediction, launchers)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     args = parser.parse_args()
     use_domainbed()
+    torch.set_num_threads(1)
     rows = []
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["DAERM_HOME"] = scratch
-        for name in args.only:
-            for row in parts[name](Path(scratch)):
-                print("  ".join(row), file=sys.stderr, flush=True)
-                rows.append(row)
-    print(render([Table(hardware(), ["Work", "Ours", "Stock", "Ratio", "Target"], rows)], "markdown"))
+    for name in args.only:
+        for row in parts[name]():
+            print("  ".join(row), file=sys.stderr, flush=True)
+            rows.append(list(row))
+    print(render([Table(hardware(), ["Work", "Ours", "Stock", "Times as fast", "Target"], rows)], "markdown"))
 
 
 if __name__ == "__main__":
