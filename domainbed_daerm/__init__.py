@@ -10,11 +10,13 @@ __all__ = [
     "DAMMD",
     "ERM",
     "Adapter",
+    "DAClassifier",
     "DAERMPlus",
     "DAMatch",
     "DaermError",
     "Setting",
     "coral_penalty",
+    "fit",
     "load",
     "mmd_penalty",
     "register",
@@ -26,19 +28,23 @@ if TYPE_CHECKING:
     from .adapters.base import Adapter
     from .adapters.registry import register_adapter
     from .core.errors import DaermError
+    from .estimator import DAClassifier
     from .method.algorithms import DACORAL, DAERM, DAMMD, ERM, DAERMPlus, DAMatch, register_algorithm
     from .method.penalties.coral import coral_penalty
     from .method.penalties.mmd import mmd_penalty
     from .model import load
     from .plugin.registration import register
     from .settings.validation import Setting
+    from .training.fitting import fit
 
 # The module of each name that is not an algorithm's.
 _HOMES = {
     "Adapter": ".adapters.base",
+    "DAClassifier": ".estimator",
     "DaermError": ".core.errors",
     "Setting": ".settings.validation",
     "coral_penalty": ".method.penalties.coral",
+    "fit": ".training.fitting",
     "load": ".model",
     "mmd_penalty": ".method.penalties.mmd",
     "register": ".plugin.registration",

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,13 +18,15 @@ from .data.feeding.support import Support
 from .data.files import ImageFiles
 from .data.inputs import Inputs
 from .data.intake import Intake, is_frame
+from .data.labels import as_stored, labels_of
 from .data.preprocessing import Preprocessing
 from .data.unwrapping import Picture
+from .evaluation.predicting import probabilities_of
 from .method.algorithms.registry import find_algorithm
 from .method.predictor import Predictor
 from .networks.backbones import without_weights
 from .settings.declared import LOOP, names_in
-from .storage.models import StoredModel, read_model
+from .storage.models import StoredModel, predicting_part, read_model, write_model
 
 # A stored model has its averaged weights as its only ones, and predicts in full precision.
 _FOR_PREDICTING = {"bf16": False, "fast": False, "proto_redraw": 0, "weight_average": False}
@@ -35,7 +38,7 @@ def load(path: str | os.PathLike[str]) -> "Model":
     Parameters
     ----------
     path : str or path
-        A run's folder, its model.safetensors, or DomainBed's model.pkl.
+        A run's folder, its model.safetensors, a file of `Model.save`, or DomainBed's model.pkl.
 
     Returns
     -------
@@ -66,22 +69,26 @@ def load(path: str | os.PathLike[str]) -> "Model":
 
 
 class Model(nn.Module):
-    """A trained model. To predict, first `adapt` it to a domain.
+    """A trained model. `predict` adapts it to a domain and classifies, and `adapt` gives a torch module that does.
 
     Attributes
     ----------
     algorithm : str
         The name of the algorithm that trained it.
     classes : list of str
-        The class of each logit.
+        The name of the class of each logit.
+    labels : numpy.ndarray
+        The same classes as `predict` gives them: in the type that `fit` got, or as numbers if their names are numbers.
     input_shape : tuple of int
         The shape of one input.
     """
 
-    def __init__(self, stored: StoredModel) -> None:
+    def __init__(self, stored: StoredModel, labels: np.ndarray | None = None) -> None:
         super().__init__()
+        self._description = dataclasses.replace(stored, tensors={})
         self.algorithm = stored.algorithm
         self.classes = stored.classes
+        self.labels = labels_of(stored.classes, stored.labels) if labels is None else labels
         self.domains = stored.domains
         preprocessing = Preprocessing.from_json(stored.preprocessing)
         transform = ColumnTransform.from_json(stored.transform)
@@ -130,6 +137,56 @@ class Model(nn.Module):
             )
         return self._plain(adapted)
 
+    def predict(self, x: Any, domains: Any = None, support: Any = None, **adapting: Any) -> np.ndarray:
+        """Adapt to the inputs, and give the most likely of `labels` for each. The parameters are `predict_proba`'s."""
+        return self.labels[self.predict_proba(x, domains, support, **adapting).argmax(1)]
+
+    def predict_proba(self, x: Any, domains: Any = None, support: Any = None, **adapting: Any) -> np.ndarray:
+        """Adapt to the inputs, and give each one's class probabilities. The model itself stays as it is.
+
+        Parameters
+        ----------
+        x : array, tensor, DataFrame, path, image paths, PIL images or loader
+            Inputs in the form in which `fit` takes them, or a path as `daerm predict` takes it. They count as one
+            site unless they name their sites, as a table does that has the domain column of the training table.
+        domains : array-like or str, optional
+            The site of each row, or the column that has them. The model is adapted to each site separately.
+        support : optional
+            Other inputs of the same site, to adapt to in place of `x`. Give these if `x` has only a few rows.
+        **adapting
+            The keywords of `adapt`.
+
+        Returns
+        -------
+        numpy.ndarray
+            A row for each input, and a column for each of `labels`.
+        """
+        from .data.in_memory import unlabelled  # pandas is slow to import.
+
+        def adapt_to(site: str | None, inputs: Inputs) -> nn.Module:
+            return self.adapt(self.read(inputs, "Adapting"), **adapting)
+
+        settings = self.trained.settings
+        inputs = unlabelled(x, domains, self.intake, settings)
+        if support is None:
+            return probabilities_of(inputs, inputs, adapt_to, self.read)
+        site_column = domains if isinstance(domains, str) else None
+        return probabilities_of(inputs, unlabelled(support, site_column, self.intake, settings), adapt_to, self.read)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file that `load` and the commands open. One that is already there is replaced.
+
+        Parameters
+        ----------
+        path : str or path
+            It must end in .safetensors.
+        """
+        file = Path(path).expanduser()
+        if file.suffix != ".safetensors":
+            raise DaermError(f"A model is saved as one .safetensors file, such as model.safetensors, not as {path}.")
+        tensors = predicting_part(self.trained.state_dict())
+        write_model(file, dataclasses.replace(self._description, tensors=tensors, labels=as_stored(self.labels)))
+
     def unadapted(self) -> nn.Module:
         """The control: a module with the same weights that has seen nothing of the new domain."""
         return self._plain(self.trained.unadapted())
@@ -172,7 +229,7 @@ class Model(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Refuses, since the domain of `x` is unknown."""
-        raise DaermError("A model predicts for one domain. Call `model.adapt(unlabelled)`, and use what it returns.")
+        raise DaermError("A model predicts for one domain. Use `model.predict(x)`, or `model.adapt(unlabelled)`.")
 
     def _plain(self, adapted: Callable[[Tensor], Tensor]) -> nn.Module:
         plain: Any = adapted.folded() if isinstance(adapted, Predictor) else _Function(adapted, self.trained)

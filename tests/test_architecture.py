@@ -32,6 +32,7 @@ LAYERS = [
     "launchers",
     "plugin",
     "training",
+    "estimator",
     "report",
     "cli",
 ]

@@ -5,7 +5,6 @@ from typing import Any
 
 from ..core.errors import DaermError
 from ..settings.job import RECOMMENDED, Job
-from ..settings.metrics import BALANCED, METRICS, Metric, flatters
 from .common import DATA_HELP, add_device, add_metric, add_reading, path
 
 
@@ -47,25 +46,16 @@ def run(args: argparse.Namespace) -> None:
     options = _options(args)
     job = Job.read(options)
 
+    from ..training.outcome import outcome_in_words
     from ..training.runs import train
 
     best = train(job)
     if best is None:  # this is one of torchrun's later processes
         return
-    chosen = METRICS[job.metric]
-    print(f"Selected step {best['step']}: {_scores_in_words(best, chosen)}.")
-    # A record from before a resumed run's upgrade has the accuracy alone.
-    if flatters(chosen, best.get("imbalance", 1)):
-        print(f"The classes are far from even, which flatters the accuracy: {_scores_in_words(best, BALANCED)}.")
-        print("To select the checkpoint by that, pass --metric balanced, or else --metric auroc.")
+    print(outcome_in_words(best))
     print(f"Saved in {job.output_dir}.")
     if "algorithm" not in options:
         print(f"This was DAERM, the paper's method. For accuracy we recommend --algorithm {RECOMMENDED}.")
-
-
-def _scores_in_words(record: dict[str, Any], metric: Metric) -> str:
-    scores = {"validation": record[f"val_{metric.ending}"], "test": record.get(f"test_{metric.ending}")}
-    return ", ".join(f"{group} {metric.words} {score:.1%}" for group, score in scores.items() if score is not None)
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -23,6 +24,21 @@ def choose_device(name: str | None) -> torch.device:
         raise DaermError(f"There is no GPU {number}, of {count} that torch sees. Use fewer processes, or --device cpu.")
     torch.cuda.set_device(number)
     return torch.device("cuda", number)
+
+
+@contextmanager
+def repeatable_kernels() -> Iterator[None]:
+    """In this block cuDNN gives the same result in every run, as in DomainBed."""
+    cudnn = torch.backends.cudnn
+    was_deterministic = cudnn.deterministic
+    was_benchmarking = cudnn.benchmark
+    cudnn.deterministic = True
+    cudnn.benchmark = False
+    try:
+        yield
+    finally:
+        cudnn.deterministic = was_deterministic
+        cudnn.benchmark = was_benchmarking
 
 
 def device_of(module: nn.Module) -> torch.device:

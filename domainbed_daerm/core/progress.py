@@ -1,18 +1,31 @@
 """Notes, and progress bars that stay readable in a log file."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from tqdm import tqdm
 
 _silenced = False
+_is_hidden = ContextVar("is_hidden", default=False)
 
 
 def silence_progress() -> None:
     """Hide all of this process's bars from now on. That suits a process whose parent shows the progress."""
     global _silenced
     _silenced = True
+
+
+@contextmanager
+def progress_hidden(hidden: bool) -> Iterator[None]:
+    """If `hidden`, hide the bars that are made in this block."""
+    token = _is_hidden.set(hidden or _is_hidden.get())
+    try:
+        yield
+    finally:
+        _is_hidden.reset(token)
 
 
 def progress(items: Iterable[Any] | None, label: str, *, show: bool = True, **options: Any) -> tqdm:
@@ -29,11 +42,13 @@ def progress(items: Iterable[Any] | None, label: str, *, show: bool = True, **op
     **options
         tqdm's own, such as `total`.
     """
-    seconds_between_redraws = 0.2 if _is_terminal() else 15
+    seconds_between_redraws = 0.2 if _is_terminal() or _is_notebook() else 15
+    if _is_notebook():
+        options["position"] = 0  # a notebook cannot move the cursor up, so a bar within a bar takes the same line
     return tqdm(
         items,
         desc=label,
-        disable=_silenced or not show,
+        disable=_silenced or _is_hidden.get() or not show,
         mininterval=seconds_between_redraws,
         maxinterval=60,
         delay=min(seconds_between_redraws, 2),
@@ -44,6 +59,10 @@ def progress(items: Iterable[Any] | None, label: str, *, show: bool = True, **op
 def _is_terminal() -> bool:
     # DomainBed replaces the stream with one that has no `isatty`.
     return hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+
+
+def _is_notebook() -> bool:
+    return type(sys.stderr).__module__.startswith("ipykernel")
 
 
 def say(message: str) -> None:

@@ -37,6 +37,7 @@ class StoredModel:
     tensors: dict[str, Tensor]  # the part of the algorithm's state that predicts
     input_size: float | None = None  # the training inputs' root mean square
     transform: dict[str, Any] | None = None  # from a raw vector to an input of `input_shape`, if they differ
+    labels: list[Any] | None = None  # each class as the caller of `fit` gave it, such as a number
 
 
 def predicting_part(state: dict[str, Tensor]) -> dict[str, Tensor]:

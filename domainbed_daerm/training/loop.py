@@ -52,6 +52,8 @@ class Loop:
         The processes that share each step.
     quiet : bool
         Whether to print nothing.
+    shows_records : bool
+        Whether to print a line for each checkpoint.
     """
 
     def __init__(
@@ -61,10 +63,12 @@ class Loop:
         journal: Journal,
         ranks: Ranks = ALONE,
         quiet: bool = False,
+        shows_records: bool = True,
     ) -> None:
         self.prepared = prepared
         self.journal = journal
         self.talks = ranks.rank == 0 and not quiet
+        self.shows_records = shows_records
         self.domains = [prepared.splits.ins[env] for env in prepared.splits.train]
         self.feed = Feed([domain.inputs for domain in self.domains], device, prepared.workers, ranks)
         self.input_size = typical_size(self.feed.sources)
@@ -159,7 +163,8 @@ class Loop:
         metrics = metrics_to_show(METRICS[self.prepared.job.metric], record["imbalance"])
         keys = [f"{group}_{metric.ending}" for metric in metrics for group in ("val", "test")]
         shown = [f"{name} {record[name]:.4f}" for name in (*losses, *keys) if record.get(name) is not None]
-        self._say(f"step {step}: {', '.join(shown)}")
+        if self.shows_records:
+            self._say(f"step {step}: {', '.join(shown)}")
 
         if self.log.best is record and self.journal.wants_model:
             self.journal.keep_best(self._stored_model(), record)

@@ -52,6 +52,8 @@ _OPTIONS_IN_RECORDS = (
 )
 _SHAPING_SETTINGS = ("backbone", "image_size", "digits_as_images")
 _MOST_WORKERS = 8
+_MANY_DOMAINS = 64
+_ADVISED_DOMAINS_PER_STEP = 16
 
 
 @dataclass(frozen=True)
@@ -137,8 +139,7 @@ def prepare(job: Job, ranks: Ranks, began_with: Mapping[str, Any] | None, quiet:
     quiet : bool
         Whether to leave out the summary of the data.
     """
-    given = _given_hparams(job, began_with)
-    settings = data_settings(find_algorithm(job.algorithm).stated_defaults(True) | given)
+    settings = settings_for_data(job, began_with)
     checks_all = job.check_all_images or job.skip_unreadable
     checking = Checking(
         skip_unreadable=job.skip_unreadable,
@@ -151,6 +152,12 @@ def prepare(job: Job, ranks: Ranks, began_with: Mapping[str, Any] | None, quiet:
     if settings.image_size and dataset.input_shape[-1] != settings.image_size:
         warn("image_size resizes image files alone, so these arrays keep their size.")
     return prepare_on(dataset, job, ranks, began_with)
+
+
+def settings_for_data(job: Job, began_with: Mapping[str, Any] | None = None) -> Settings:
+    """The settings by which the job's data is read. The others may depend on that data."""
+    given = _given_hparams(job, began_with)
+    return data_settings(find_algorithm(job.algorithm).stated_defaults(True) | given)
 
 
 def prepare_on(
@@ -175,6 +182,8 @@ def prepare_on(
     domains_per_step = min(settings.domains_per_step or len(splits.train), len(splits.train))
     rows_per_step = settings.batch_size * domains_per_step
     _check_step_size(rows_per_step, dataset.input_shape, ranks)
+    if domains_per_step > _MANY_DOMAINS and "domains_per_step" not in job.hparams and ranks.rank == 0:
+        _warn_of_many_domains(domains_per_step)
 
     if job.epochs is None:
         # DomainBed counts epochs of the smallest domain.
@@ -230,6 +239,15 @@ def _check_step_size(rows: int, shape: tuple[int, ...], ranks: Ranks) -> None:
     bytes_per_process = 4 * rows * math.prod(shape) / ranks.size
     if bytes_per_process > usable_memory() / 2:
         raise DaermError(f"A step's {rows} inputs alone take {bytes_per_process / 1e9:.0f} GB of memory. {LESS_MEMORY}")
+
+
+def _warn_of_many_domains(count: int) -> None:
+    advised = _ADVISED_DOMAINS_PER_STEP
+    warn(
+        f"Each step takes a batch from all {count} training domains, which is {count / advised:.0f} times the rows of "
+        f'a step with {advised}. To draw {advised} domains for each step, put {{"domains_per_step": {advised}}} in '
+        "hparams. To keep all without this warning, set it to null (None in Python)."
+    )
 
 
 def _check_for_auroc(splits: Splits) -> None:

@@ -5,10 +5,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..core.devices import choose_device
+from ..core.devices import choose_device, repeatable_kernels
 from ..core.distributed import joined_ranks
 from ..core.errors import DaermError
 from ..core.progress import say
@@ -31,10 +30,8 @@ def train(job: Job, quiet: bool = False) -> Record | None:
     device = choose_device(job.device)
     if not job.overwrite:
         folder.refuse_results()
-    torch.backends.cudnn.deterministic = True
-    torch.backends.cudnn.benchmark = False
     try:
-        with joined_ranks(device) as ranks:
+        with repeatable_kernels(), joined_ranks(device) as ranks:
             began_with = None if job.overwrite else ranks.on_first(folder.began_with)
             prepared = prepare(job, ranks, began_with, quiet)
             # The loop is built first, so that a network that cannot be built leaves the folder untouched.

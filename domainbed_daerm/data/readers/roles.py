@@ -1,15 +1,14 @@
 """Which columns of a table of features give the label, the domain and the split."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from ...core.errors import DaermError, few
-from ...settings.reading import Reading
 from ..columns import Columns
 from .header import USUAL_KEYS, column_key
 
 
 def role_places(
-    names: Sequence[str], dropped: Collection[str], table: str, reading: Reading, known: Columns | None
+    names: Sequence[str], dropped: Collection[str], table: str, named: Mapping[str, str], known: Columns | None
 ) -> dict[str, int]:
     """The place of the column that plays each role, for the roles that some column plays.
 
@@ -22,12 +21,11 @@ def role_places(
         The names of all columns, and of those that are left out.
     table
         What messages call the table.
-    reading
-        It may name the columns.
+    named
+        The column that the user has named for each role. An empty name means that the role has none.
     known
         The columns of the model that the table is for. Its features play no role unless --columns says so.
     """
-    named = reading.named_columns()
     if named.get("path") or named.get("labels"):
         raise DaermError(f"{table} is read as a table of features, which has one `label` for each row and no images.")
     free = {place: name for place, name in enumerate(names) if name not in dropped}

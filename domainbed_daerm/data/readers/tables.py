@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ from ..columns import Columns
 from ..domains import Dataset
 from ..inputs import TensorInputs
 from ..names import split_in, tidy
-from .cells import Cells, Origin
+from .cells import Cells, Origin, as_name
 from .frames import dataset_of_frame, numbered, places_of, rows_by_position, rows_of_frame
 from .header import column_key
 from .lists import domains_by_file
@@ -114,6 +115,54 @@ def read_unlabelled_table(
     return TensorInputs(x), places, np.array(sites)[numbers]
 
 
+def table_of_frame(frame: pd.DataFrame, given: dict[str, Any], reading: Reading, known: Columns | None = None) -> Table:
+    """A DataFrame, whose columns get their roles as those of a file do.
+
+    Parameters
+    ----------
+    frame
+        It is left as it is.
+    given
+        For `label` and `domain`: the name of a column, a Series with an entry for each row, or None to look for one.
+    reading
+        It may name and drop columns.
+    known
+        The columns of the model that is to predict for the table. Its splits are then not read.
+    """
+    origin = Origin.in_memory()
+    names = [as_name(name) for name in frame.columns]
+    dropped = reading.dropped_among(names, origin.name)
+    named = reading.named_columns()
+    roles = {}
+    for role, column in given.items():
+        if isinstance(column, str):
+            named[role] = column
+        elif column is not None:
+            roles[role] = column
+            named[role] = ""
+            dropped |= _copies_of(column, frame, names)
+    places = role_places(names, dropped, origin.name, named, known)
+
+    columns = {role: frame.iloc[:, place] for role, place in places.items()}
+    if "split" in columns and not _gives_splits(columns["split"], reading):
+        del columns["split"]
+        del places["split"]
+    roles |= {role: columns[role] for role in ("label", "domain") if role in columns}
+    kept = [place for place, name in enumerate(names) if name not in dropped and place not in places.values()]
+    splits = None if known else _splits_of(columns, origin, reading)
+    table = Table(frame.iloc[:, kept].set_axis([names[place] for place in kept], axis=1), roles, splits, origin)
+    if "domain" not in roles:
+        _look_for_sites(table, reading, known)
+    return table
+
+
+def _copies_of(column: pd.Series, frame: pd.DataFrame, names: list[str]) -> set[str]:
+    """The name of the frame's own column that `column` is, as in `fit(frame, frame["ill"], frame["site"])`."""
+    name = as_name(column.name)
+    is_own = names.count(name) == 1 and frame.iloc[:, names.index(name)].equals(column)
+    return {name} if is_own else set()
+
+
 def _read_table(
     file: Path, reading: Reading, needed: Sequence[str], known: Columns | None, reads_splits: bool = True
 ) -> Table:
@@ -127,7 +176,7 @@ def _read_table(
         dropped = {name for name in names if name in reading.dropped()}
     else:
         dropped = reading.dropped_among(names, str(file))
-    places = role_places(names, dropped, str(file), reading, known)
+    places = role_places(names, dropped, str(file), reading.named_columns(), known)
     _refuse_lacking_roles(file, names, [role for role in needed if role not in places])
 
     kept = [place for place, name in enumerate(names) if name not in dropped]
