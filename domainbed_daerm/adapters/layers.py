@@ -75,6 +75,12 @@ class LastLayer:
         self.layer.weight.add_(weight.to(self.layer.weight))
         self.layer.bias.add_(bias.to(self.layer.bias))
 
+    def scale(self, factor: float) -> None:
+        """Multiply the logits by `factor`, by changing the layer."""
+        unshare(self.layer)
+        for parameter in self.layer.parameters(recurse=False):
+            parameter.mul_(factor)
+
 
 def _are_same(output: Tensor, logits: Tensor) -> bool:
     if output is logits:

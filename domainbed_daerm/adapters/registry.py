@@ -18,7 +18,7 @@ from .layers import sharing_copy
 
 AdapterClass = TypeVar("AdapterClass", bound=type[Adapter])
 
-_SHORTHANDS = {"none": [], "both": ["moments", "classes"], "auto": ["moments", "classes"]}
+_SHORTHANDS = {"none": [], "both": ["moments", "classes"], "auto": ["moments", "safe_classes"]}
 _registered: dict[str, type[Adapter]] = {}
 
 
@@ -69,7 +69,8 @@ def adapters_named(recipe: str) -> list[Adapter]:
     Parameters
     ----------
     recipe : str
-        `none`, `both`, `auto`, or names of adapters joined by `+`. Anything else raises a DaermError.
+        `none`, `both`, `auto`, or names of adapters joined by `+`. Anything else raises a DaermError. For `auto`
+        these are the steps that run where nothing could be chosen.
     """
     names = _SHORTHANDS[recipe] if recipe in _SHORTHANDS else [name.strip() for name in recipe.split("+")]
     import_extensions()

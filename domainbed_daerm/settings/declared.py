@@ -109,6 +109,7 @@ class Settings:
     weight_average: bool = _adaptive(False, "Predict with a running mean of weights.")
     average_power: int = _adaptive(3, "In it, step t counts as t to this power; 0: all alike.", ge=0)
     calibrate: str = _adaptive("none", "Fit the network to each domain: none, both, auto, or adapters joined by +.")
+    class_mix: Literal["support", "training"] = _adaptive("support", "Whose class mix the inputs to come will have.")
 
     # How our algorithms are run.
     bf16: bool | None = _adaptive(None, "Run the networks in bfloat16; null: with `fast`, if the GPU has it.")

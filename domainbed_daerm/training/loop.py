@@ -1,6 +1,7 @@
 """The built-in loop: pretrain, train, evaluate, and keep the model that validation picks. It touches no file."""
 
 import dataclasses
+import functools
 import time
 
 import torch
@@ -15,6 +16,7 @@ from ..data.domains import Dataset
 from ..data.feeding.feed import Feed
 from ..data.inputs import typical_size
 from ..data.standardizing import described_transform
+from ..evaluation.metrics import score as metric_of
 from ..method.driver import Driver
 from ..method.steps import Sampler
 from ..model import Model
@@ -100,7 +102,11 @@ class Loop:
             cache_label=self.journal.cache_label,
             checkpoints=self.journal,
             waits_each_step=False,
+            validation=self._validation_feed(),
+            score=functools.partial(metric_of, metric=self.prepared.job.metric),
+            say=self._say,
         )
+        self.algorithm.status.input_size = self.input_size
         was_pretrained = self.algorithm.status.pretrained
         self.algorithm.start(driver)
         logged = self.algorithm.status.pretraining
@@ -108,6 +114,14 @@ class Loop:
             self._say(f"Pretraining: loss {logged['proto_loss']:.4f}, domain accuracy {logged['proto_acc']:.3f}")
             self.log.note(logged)
             self.journal.save(self.algorithm, self.log)
+
+    def _validation_feed(self) -> Feed | None:
+        splits = self.prepared.splits
+        domains = [splits.ins[env] for env in splits.validation]
+        if not domains:
+            return None
+        sources = [domain.inputs for domain in domains]
+        return dataclasses.replace(self.feed, sources=sources, labels=[domain.labels for domain in domains])
 
     def _train(self) -> None:
         algorithm = self.algorithm

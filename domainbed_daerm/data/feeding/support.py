@@ -3,7 +3,8 @@
 import functools
 import heapq
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,9 +40,18 @@ class Support:
         """
         return _Sample(self, limit, like)
 
+    def original_rows(self) -> Sequence[int] | None:
+        """For a sample, where each of its inputs stood among all inputs."""
+        return None
+
     def through(self, network: Frozen) -> Iterable[Tensor]:
         """The network's outputs. A subclass may share the work between processes, or keep the result."""
         return network(self)
+
+
+class _Drawn(NamedTuple):
+    batches: list[Tensor]
+    numbers: Sequence[int]  # of their rows, among all inputs
 
 
 class _Sample(Support):
@@ -52,20 +62,24 @@ class _Sample(Support):
         self.position = source.position
 
     def __iter__(self) -> Iterator[Tensor]:
-        return (batch.to(self.like) for batch in self._batches)
+        return (batch.to(self.like) for batch in self._drawn.batches)
 
     def sample(self, limit: int, like: Tensor) -> Support:
         return self if limit >= self.limit else _Sample(self, limit, like)
 
+    def original_rows(self) -> Sequence[int]:
+        return self._drawn.numbers
+
     @functools.cached_property
-    def _batches(self) -> list[Tensor]:
+    def _drawn(self) -> _Drawn:
         # The rows with the largest random keys are an even sample, and the heap never holds more than the limit.
         rng = random.Random(0)
         all_rows = (row.clone() for batch in self.source for row in batch)
-        rows = heapq.nlargest(self.limit, all_rows, key=lambda row: rng.random())
-        if not rows:
+        numbered_rows = heapq.nlargest(self.limit, enumerate(all_rows), key=lambda row: rng.random())
+        if not numbered_rows:
             raise DaermError("Adapting needs at least one input, and there are none. Give some of the domain's.")
+        numbers, rows = zip(*numbered_rows)
         batches = [torch.stack(rows[start : start + BATCH]) for start in range(0, len(rows), BATCH)]
         if not all(batch.isfinite().all() for batch in batches):
             raise DaermError("The inputs to adapt to are not finite. Check them for NaN or infinity.")
-        return batches
+        return _Drawn(batches, numbers)

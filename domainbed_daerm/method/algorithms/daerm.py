@@ -30,7 +30,6 @@ from ..additions.centring import make_centring
 from ..additions.gain import make_gain
 from ..by_hand import ByHand
 from ..driver import Driver
-from ..encoder import Task
 from ..losses import Losses, Outputs, cross_entropy
 from ..predictor import Predictor
 from ..steps import Minibatches
@@ -80,8 +79,7 @@ class DAERM(ERM):
         """Build Φ and the classifier, each on a backbone of its own."""
         variant = VARIANTS[self.settings.proto_source]  # by default, it replaces nothing
         self.settings = dataclasses.replace(self.settings, **variant.settings)
-        task = Task(self.input_shape, self.num_classes, self.num_domains)
-        self.encoder = variant.encoder(self.make_backbone, task, self.settings)
+        self.encoder = variant.encoder(self.make_backbone, self.task, self.settings)
         self.by_hand = ByHand(self.name, self.settings)
 
         backbone = self.make_backbone(self.settings)

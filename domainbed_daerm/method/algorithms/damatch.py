@@ -36,7 +36,7 @@ class DAMatch(DAERM):
     """
 
     defaults = {
-        "calibrate": "both",
+        "calibrate": "auto",
         "weight_average": True,
         "average_power": 1,
         "proto_steps": 0,

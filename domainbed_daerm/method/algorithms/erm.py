@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ...adapters.site import screened
+from ...core.devices import device_of
 from ...core.errors import DaermError
 from ...core.ranks import ALONE
 from ...data.feeding.plans import Batch
@@ -18,9 +20,10 @@ from ...networks.stepper import Stepper
 from ...settings.declared import Settings
 from ...storage.status import Status
 from ..additions.averaging import WeightAverage
+from ..auto import AutoChoice
 from ..calibration import Calibration
 from ..driver import Driver
-from ..encoder import DomainCode
+from ..encoder import DomainCode, Task
 from ..losses import ExtraLosses, Losses, Outputs, cross_entropy
 from ..predictor import Predictor
 from ..steps import Minibatches, batch_from
@@ -66,6 +69,7 @@ class ERM(Algorithm):
         self.network = self.make_network()
         self.status = Status(seed=int(torch.randint(2**31, ())))
         self._driver: Driver | None = None  # there is none when `update` is called by hand
+        self._auto: AutoChoice | None = None
 
     # Building
 
@@ -108,16 +112,38 @@ class ERM(Algorithm):
         settings = self.settings
         self.average = WeightAverage(self.network, settings.average_power) if settings.weight_average else None
         is_calibrated = settings.calibrate != "none"
-        self.calibration = Calibration(self.network, self.num_classes, settings) if is_calibrated else None
+        self.calibration = Calibration(self.network, self.task, settings) if is_calibrated else None
+
+    @property
+    def task(self) -> Task:
+        """The sizes of the problem."""
+        return Task(self.input_shape, self.num_classes, self.num_domains)
+
+    def untrained_twin(self, num_domains: int) -> "ERM":
+        """A new algorithm of this class, with these settings and on this device, for so many training domains."""
+        twin = type(self)(self.input_shape, self.num_classes, num_domains, dict(self.hparams))
+        return twin.to(device_of(self.network))
 
     # Training
 
     def start(self, driver: Driver) -> None:
         """See `Algorithm.start`."""
+        is_new = not self.status.pretrained
+        self.begin(driver)
+        if self.settings.calibrate == "auto":
+            self._auto = AutoChoice(driver, self.is_pretrained_on(self.input_shape, self.hparams))
+            if is_new:
+                self._auto.before_training(self)
+
+    def begin(self, driver: Driver) -> None:
+        """`start`, without the choice of a recipe."""
         self._driver = driver
-        if not self.status.pretrained:
-            self.prepare(driver)
-            self.status.pretrained = True
+        if self.status.pretrained:
+            return
+        self.prepare(driver)
+        if self.calibration is not None and self.calibration.class_means is not None:
+            self.calibration.measure_class_means(driver.inputs, driver.read_labels())
+        self.status.pretrained = True
 
     def prepare(self, driver: Driver) -> None:
         """Whatever must be done once, before the first main step. ERM has no first phase."""
@@ -189,13 +215,22 @@ class ERM(Algorithm):
         callable
             Gives the logits for a batch of that domain's inputs. An override may return any module or function.
         """
+        if not self.reads_support:
+            return self.unadapted()
         if self.calibration is None:
-            return self.condition(unlabelled)
+            return self.condition(screened(unlabelled, self.status.input_size))
         if self._driver is not None:
             training_inputs = self._driver.plain_inputs or self._driver.inputs
             self.calibration.refresh(self.unadapted(), training_inputs, self.status.steps)
+        if self._auto is not None:
+            self._auto.before_adapting(self)
         support = unlabelled.sample(self.settings.proto_points, like=self.calibration.class_mix)
-        return self.calibration(self.condition(support), support)
+        return self.calibration(self, screened(support, self.status.input_size))
+
+    @property
+    def reads_support(self) -> bool:
+        """Whether the predictions depend on the domain's unlabelled inputs."""
+        return self.calibration is not None or self.overrides("condition") or self.unadapted().code.vector is not None
 
     def condition(self, unlabelled: Support) -> Predictor:
         """The predictor for this domain before any calibration. ERM has the same one for all."""

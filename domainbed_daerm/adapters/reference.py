@@ -1,0 +1,96 @@
+"""Measuring the statistics of the training domains that adapters use."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from . import moments
+from .base import Reference
+from .layers import sharing_copy
+
+_FITTING_ROUNDS = 20
+# With one training domain, nothing shows how large offsets are. They are then taken to be half of an input's deviation.
+_USUAL_OFFSET_NOISE = 4.0
+
+
+@torch.no_grad()
+def measure_reference(
+    network: nn.Module,
+    batches: Iterable[Tensor],
+    labels: Tensor | None = None,
+    domains: Tensor | None = None,
+) -> Reference:
+    """Measure every statistic on some training inputs.
+
+    Parameters
+    ----------
+    network : torch.nn.Module
+        Maps a batch to logits. It is left as it is.
+    batches : iterable of Tensor
+        Training inputs on the network's device. A few hundred are enough.
+    labels : Tensor of shape (inputs,), optional
+        Their classes. Without them, the network's predictions stand in.
+    domains : Tensor of shape (inputs,), optional
+        The number of each one's domain.
+    """
+    batches = list(batches)
+    network = sharing_copy(network)
+    probabilities = torch.cat([network(x).float().softmax(1) for x in batches])
+    x = torch.cat(batches)
+
+    class_means = None
+    offset_noise = None
+    if x.dim() == 2:
+        labels = probabilities.argmax(1) if labels is None else labels
+        domains = torch.zeros_like(labels) if domains is None else domains
+        class_means, offset_noise = fit_class_means(x, labels, domains, probabilities.shape[1])
+    return Reference(
+        class_mix=probabilities.mean(0),
+        moments=moments.measure(network, batches) if moments.early_norms(network) else None,
+        class_means=class_means,
+        offset_noise=offset_noise,
+        input_size=float(x.float().square().mean().sqrt()),
+    )
+
+
+def fit_class_means(x: Tensor, labels: Tensor, domains: Tensor, classes: int) -> tuple[Tensor, float]:
+    """Fit x = M[label] + o[domain] by least squares, with offsets o that average to zero.
+
+    Plain class means would take on the offsets of the domains in which each class is frequent.
+
+    Parameters
+    ----------
+    x : Tensor of shape (inputs, columns)
+    labels, domains : Tensor of shape (inputs,)
+    classes : int
+
+    Returns
+    -------
+    class_means : Tensor of shape (classes, columns)
+        M. A class without inputs gets the mean of all.
+    offset_noise : float
+        The variance that the fit leaves, over the variance of the offsets.
+    """
+    points = x.cpu().double()
+    centre = points.mean(0)
+    points = points - centre
+    labels = labels.cpu().long()
+    domain_names, domains = domains.cpu().unique(return_inverse=True)
+
+    offsets = points.new_zeros(len(domain_names), points.shape[1])
+    for _ in range(_FITTING_ROUNDS):
+        class_means = _means_by(labels, classes, points - offsets[domains])
+        offsets = _means_by(domains, len(domain_names), points - class_means[labels])
+        offsets -= offsets.mean(0)
+
+    unexplained = float((points - class_means[labels] - offsets[domains]).square().mean())
+    offset_variance = float(offsets.square().mean())
+    offset_noise = unexplained / offset_variance if offset_variance > 0 else _USUAL_OFFSET_NOISE
+    return (class_means + centre).to(x), offset_noise
+
+
+def _means_by(groups: Tensor, group_count: int, points: Tensor) -> Tensor:
+    sums = points.new_zeros(group_count, points.shape[1]).index_add_(0, groups, points)
+    sizes = torch.bincount(groups, minlength=group_count)
+    return sums / sizes.clamp(min=1)[:, None]
