@@ -56,10 +56,9 @@ class Coverage:
         """
         inputs = float(self.counts.sum())
         overlap = float(torch.minimum(self.counts / inputs, self.training_mix).sum())
-        samples = np.random.default_rng(0).binomial(
-            int(inputs), self.training_mix.numpy(), (_SAMPLES, len(self.counts))
-        )
-        expected_overlap = np.minimum(samples / inputs, self.training_mix.numpy()).sum(1).mean()
+        mix = self.training_mix.clamp(max=1).numpy()
+        sampled_counts = np.random.default_rng(0).binomial(int(inputs), mix, (_SAMPLES, len(mix)))
+        expected_overlap = np.minimum(sampled_counts / inputs, mix).sum(1).mean()
         return _ramp(overlap / float(expected_overlap), *_OVERLAP_RANGE)
 
 

@@ -86,9 +86,8 @@ class AutoChoice:
         if self.validation is None or calibration is None or self._chosen_after == algorithm.status.steps:
             return
         unseen = dataclasses.replace(self.validation, ranks=ALONE, workers=0)
-        recipe = self.validation.ranks.on_first(
-            lambda: choose_recipe(algorithm, calibration, unseen, self.driver.score)
-        )
+        score = self.driver.score
+        recipe = self.validation.ranks.on_first(lambda: choose_recipe(algorithm, calibration, unseen, score))
         calibration.keep(recipe)
         self._chosen_after = algorithm.status.steps
         self._announce(recipe, "the validation domains")
@@ -109,6 +108,8 @@ class AutoChoice:
             return "trying others on a pretrained backbone costs too much"
         if len(algorithm.input_shape) > 1:
             return "on images it chooses only by validation domains"
+        if not self.driver.read_labels():
+            return "the training domains' labels are not known in advance"
         if algorithm.num_domains < _LEAST_DOMAINS:
             return f"choosing needs validation domains or {_LEAST_DOMAINS} training domains"
         if self._rehearsal_steps < _STEP_RANGE[0]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -92,6 +92,8 @@ class Calibration(nn.Module):
     def measure_class_means(self, training_inputs: Feed, labels_by_domain: Sequence[np.ndarray]) -> None:
         """Measure what the offset step needs. It does not depend on the weights, so once is enough."""
         assert self.class_means is not None and self.offset_noise is not None
+        if not labels_by_domain:
+            return
         from_each = max(_INPUTS_FOR_CLASS_MEANS // len(labels_by_domain), 1)
         labels = [torch.as_tensor(own_labels[:from_each]) for own_labels in labels_by_domain]
         inputs = [source.read(np.arange(len(own))) for source, own in zip(training_inputs.sources, labels)]
@@ -118,6 +120,16 @@ class Calibration(nn.Module):
         assert self.choice is not None
         self.choice.copy_(recipe.as_tensor())
 
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # A state that was trained with another value of `calibrate` may lack these, or hold them in vain.
+        for name in ("class_means", "offset_noise", "choice"):
+            own = getattr(self, name)
+            if own is None:
+                state_dict.pop(prefix + name, None)
+            else:
+                state_dict.setdefault(prefix + name, own)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
     # Adapting
 
     def forward(self, algorithm: Conditional, support: Support) -> Predictor:
@@ -138,7 +150,7 @@ class Calibration(nn.Module):
     ) -> Predictor:
         """The algorithm's predictor, with the domain's prototype and after these adapters. See `Recipe`."""
         reference = self.reference
-        # The prototype would correct for the offset too. So an offset step comes first, and the prototype sees its result.
+        # The prototype would correct for the offset too. So the prototype is taken after an offset step.
         offset = None
         if adapters and isinstance(adapters[0], OffsetStep):
             offset = adapters[0].estimate(algorithm.unadapted(), support, reference)
