@@ -1,5 +1,6 @@
 """A trained model, and adapting it to a new domain."""
 
+import copy
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .adapters.screening import Screened
 from .core.devices import device_of
 from .core.errors import DaermError, warn
 from .core.seeding import seeded
@@ -20,16 +22,23 @@ from .data.inputs import Inputs
 from .data.intake import Intake, is_frame
 from .data.labels import as_stored, labels_of
 from .data.preprocessing import Preprocessing
+from .data.sites import Unlabelled
 from .data.unwrapping import Picture
+from .evaluation.findings import Findings, junk_warning
 from .evaluation.predicting import probabilities_of
 from .method.algorithms.registry import find_algorithm
 from .method.predictor import Predictor
 from .networks.backbones import without_weights
-from .settings.declared import LOOP, names_in
+from .settings.declared import DECLARED, LOOP, names_in
 from .storage.models import StoredModel, predicting_part, read_model, write_model
 
 # A stored model has its averaged weights as its only ones, and predicts in full precision.
 _FOR_PREDICTING = {"bf16": False, "fast": False, "proto_redraw": 0, "weight_average": False}
+_SCREENED_VALUES = 2_000_000
+_FAR_WARNING = (
+    "This domain's prototype lies far from every training domain's, so the model has to extrapolate. "
+    "Check that the inputs are preprocessed as in training, and check some predictions."
+)
 
 
 def load(path: str | os.PathLike[str]) -> "Model":
@@ -103,6 +112,7 @@ class Model(nn.Module):
         with seeded(0), without_weights():
             self.trained = kind(stored.input_shape, len(self.classes), len(self.domains), hparams)
         self.trained.load_state_dict({**stored.tensors, "_extra_state": self.trained.get_extra_state()})
+        self.trained.status.input_size = stored.input_size
         self.eval()
 
     @property
@@ -110,8 +120,7 @@ class Model(nn.Module):
         """Where the model is."""
         return device_of(self.trained.network)
 
-    @torch.no_grad()
-    def adapt(self, unlabelled: Any) -> nn.Module:
+    def adapt(self, unlabelled: Any, class_mix: str | None = None) -> nn.Module:
         """Fit the model to one domain. The model itself stays as it is.
 
         Parameters
@@ -120,28 +129,72 @@ class Model(nn.Module):
             Inputs of that domain. Tensors of images are taken as already preprocessed, and vectors are in the units
             of the training data. A loader may give batches or pairs of a batch and its labels, which are ignored.
             The source is read once, a batch at a time. Of more than `proto_points` inputs, a random sample is used.
+            Junk and repeats are left out, and a warning names the junk.
+        class_mix : {"support", "training"}, optional
+            Whether the inputs to come have the class mix of these inputs, or that of the training data. By default,
+            the model's setting of this name decides.
 
         Returns
         -------
         torch.nn.Module
             A plain module from a batch of inputs to their logits. Its attribute `prototype` has `mean`, `count` and
-            `radius()`, and is None for an algorithm without prototypes.
+            `radius()`, and is None for an algorithm without prototypes. Its attribute `summary` says in words how far
+            the site is from the training ones, which classes it seems to have, and how much adapting changed.
         """
-        support = Support(map(self.intake.for_network, self.intake.batches(unlabelled, self.device)))
-        support = support.sample(self.trained.settings.proto_points, like=next(self.trained.network.parameters()))
-        adapted = self.trained.adapt(support)
+        return self.adapt_to(unlabelled, class_mix)
+
+    @torch.no_grad()
+    def adapt_to(
+        self,
+        unlabelled: Any,
+        class_mix: str | None = None,
+        names: Sequence[str] | None = None,
+        is_representative: bool = False,
+    ) -> nn.Module:
+        """`adapt`, for callers who know more of the inputs.
+
+        Parameters
+        ----------
+        unlabelled, class_mix
+            As for `adapt`.
+        names : sequence of str, optional
+            What a warning is to call each input.
+        is_representative : bool
+            Whether they are known to have the class mix of the inputs to come, so that no warning need doubt it.
+        """
+        trained = copy.copy(self.trained)  # it shares all layers, and may have settings of its own
+        if class_mix is not None:
+            checked = DECLARED["class_mix"].checked("class_mix", class_mix)
+            trained.settings = dataclasses.replace(trained.settings, class_mix=checked)
+        if not trained.reads_support and not trained.overrides("adapt"):
+            return self._plain(trained.unadapted(), f"{self.algorithm} predicts alike for every site.")
+
+        support = self._screened(unlabelled)
+        adapted = trained.adapt(support)
+        findings = Findings.of(trained, self.classes, support, adapted)
+        warnings = [junk_warning(support, names), None if is_representative else findings.lack_of_classes()]
         if isinstance(adapted, Predictor) and adapted.code.is_far:
-            warn(
-                "This domain's prototype lies far from every training domain's, so the model has to extrapolate. "
-                "Check that the inputs are preprocessed as in training, and check some predictions."
-            )
-        return self._plain(adapted)
+            warnings.append(_FAR_WARNING)
+        for warning in filter(None, warnings):
+            warn(warning)
+        return self._plain(adapted, findings.summary())
 
-    def predict(self, x: Any, domains: Any = None, support: Any = None, **adapting: Any) -> np.ndarray:
+    def _screened(self, unlabelled: Any) -> Screened:
+        """Vectors are cheap, so more of them are screened than are used. A warning then names all of the junk."""
+        used = self.trained.settings.proto_points
+        shape = self.trained.input_shape
+        looked_at = max(used, _SCREENED_VALUES // max(shape[0], 100)) if len(shape) == 1 else used
+        support = Support(map(self.intake.for_network, self.intake.batches(unlabelled, self.device)))
+        sample = support.sample(looked_at, like=next(self.trained.network.parameters()))
+        return Screened(sample, self.intake.input_size, used)
+
+    def predict(self, x: Any, domains: Any = None, support: Any = None, class_mix: str | None = None) -> np.ndarray:
         """Adapt to the inputs, and give the most likely of `labels` for each. The parameters are `predict_proba`'s."""
-        return self.labels[self.predict_proba(x, domains, support, **adapting).argmax(1)]
+        return self.labels[self.predict_proba(x, domains, support, class_mix).argmax(1)]
 
-    def predict_proba(self, x: Any, domains: Any = None, support: Any = None, **adapting: Any) -> np.ndarray:
+    def predict_proba(
+        self, x: Any, domains: Any = None, support: Any = None, class_mix: str | None = None
+    ) -> np.ndarray:
         """Adapt to the inputs, and give each one's class probabilities. The model itself stays as it is.
 
         Parameters
@@ -153,8 +206,8 @@ class Model(nn.Module):
             The site of each row, or the column that has them. The model is adapted to each site separately.
         support : optional
             Other inputs of the same site, to adapt to in place of `x`. Give these if `x` has only a few rows.
-        **adapting
-            The keywords of `adapt`.
+        class_mix : {"support", "training"}, optional
+            As for `adapt`.
 
         Returns
         -------
@@ -163,15 +216,26 @@ class Model(nn.Module):
         """
         from .data.in_memory import unlabelled  # pandas is slow to import.
 
-        def adapt_to(site: str | None, inputs: Inputs) -> nn.Module:
-            return self.adapt(self.read(inputs, "Adapting"), **adapting)
-
         settings = self.trained.settings
         inputs = unlabelled(x, domains, self.intake, settings)
-        if support is None:
-            return probabilities_of(inputs, inputs, adapt_to, self.read)
         site_column = domains if isinstance(domains, str) else None
-        return probabilities_of(inputs, unlabelled(support, site_column, self.intake, settings), adapt_to, self.read)
+        adapted_to = inputs if support is None else unlabelled(support, site_column, self.intake, settings)
+
+        def adapt_to_site(site: str | None, rows: np.ndarray) -> nn.Module:
+            return self.adapt_to_rows(adapted_to, rows, class_mix, is_representative=support is None)
+
+        return probabilities_of(inputs, adapted_to, adapt_to_site, self.read)
+
+    def adapt_to_rows(
+        self,
+        support: Unlabelled,
+        rows: np.ndarray,
+        class_mix: str | None,
+        is_representative: bool = False,
+    ) -> nn.Module:
+        """`adapt_to` these rows of inputs that have been opened and have names."""
+        batches = self.read(support.inputs.take(rows), "Adapting")
+        return self.adapt_to(batches, class_mix, [support.names[row] for row in rows], is_representative)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file that `load` and the commands open. One that is already there is replaced.
@@ -189,7 +253,7 @@ class Model(nn.Module):
 
     def unadapted(self) -> nn.Module:
         """The control: a module with the same weights that has seen nothing of the new domain."""
-        return self._plain(self.trained.unadapted())
+        return self._plain(self.trained.unadapted(), "Nothing of the site was seen.")
 
     def preprocess(self, paths: Picture | Sequence[Picture]) -> Tensor:
         """Prepare images as in training, or a table's rows for the module that `adapt` gives.
@@ -231,11 +295,12 @@ class Model(nn.Module):
         """Refuses, since the domain of `x` is unknown."""
         raise DaermError("A model predicts for one domain. Use `model.predict(x)`, or `model.adapt(unlabelled)`.")
 
-    def _plain(self, adapted: Callable[[Tensor], Tensor]) -> nn.Module:
+    def _plain(self, adapted: Callable[[Tensor], Tensor], summary: str) -> nn.Module:
         plain: Any = adapted.folded() if isinstance(adapted, Predictor) else _Function(adapted, self.trained)
         plain = self.intake.taking_raw_inputs(plain, self.device)
         prototype = adapted.code.prototype if isinstance(adapted, Predictor) else None
         plain.prototype = prototype and dataclasses.replace(prototype, mean=prototype.mean.to(self.device))
+        plain.summary = summary
         return plain.to(memory_format=torch.channels_last).requires_grad_(False).eval()
 
 

@@ -91,6 +91,15 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=path, metavar="RUN", help="a run folder, model.safetensors or model.pkl")
 
 
+def add_class_mix(parser: argparse.ArgumentParser) -> None:
+    """Add the flag that overrides a model's setting `class_mix`."""
+    parser.add_argument(
+        "--class_mix",
+        choices=("support", "training"),
+        help="whose class mix the inputs to classify have; say training if the support lacks classes that they have",
+    )
+
+
 def add_unlabelled(parser: argparse.ArgumentParser) -> None:
     """Add the flags that say how to read inputs that need have no labels."""
     add = parser.add_argument

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 from typing import TYPE_CHECKING
 
 from ..core.errors import DaermError, few, warn
@@ -69,7 +70,8 @@ def _score(model: Model, scored: Domain, unscored: Domain, classes: int) -> dict
         Support(model.read(support, f"Adapting to {scored.name}")),
         {"in": with_labels(model.read(scored.inputs, f"Scoring {scored.name}"), scored)},
     )
-    methods = {"adapted": model.adapt, "unadapted": lambda _: model.unadapted()}
+    adapt = functools.partial(model.adapt_to, is_representative=True)
+    methods = {"adapted": adapt, "unadapted": lambda _: model.unadapted()}
     return {method: by_split["in"] for method, by_split in score_site(methods, site, classes).items()}
 
 

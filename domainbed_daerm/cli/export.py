@@ -5,7 +5,7 @@ import json
 from typing import TYPE_CHECKING
 
 from ..core.errors import DaermError, few
-from .common import add_device, add_model, add_output, add_unlabelled, check_output, open_for, path
+from .common import add_class_mix, add_device, add_model, add_output, add_unlabelled, check_output, open_for, path
 
 if TYPE_CHECKING:
     import numpy as np
@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("--support", type=path, required=True, metavar="IMAGES", help="the site's unlabelled inputs")
     parser.add_argument("--test_envs", metavar="NAME", help="the site to adapt to, if the support holds several")
+    add_class_mix(parser)
     add_output(parser, "FILE.pt2|FILE.onnx")
     add_unlabelled(parser)
     add_device(parser)
@@ -35,7 +36,8 @@ def run(args: argparse.Namespace) -> None:
     model = load(args.model).to(choose_device(args.device))
     support = open_for(model, args.support, args)
     rows = _rows_of_site(support.by_site(), args)
-    adapted = model.adapt(model.read(support.inputs.take(rows), "Adapting"))
+    adapted = model.adapt_to_rows(support, rows, args.class_mix)
+    print(adapted.summary)
     first_inputs = support.inputs.take(rows[:5])
     network, example, preprocessing = model.for_export(adapted, first_inputs)
     error = write_export(network, example, args.output)

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import functools
-from typing import TYPE_CHECKING, Any
+import textwrap
+from typing import TYPE_CHECKING
 
-from .common import add_device, add_model, add_output, add_unlabelled, check_output, open_for, path
+from .common import add_class_mix, add_device, add_model, add_output, add_unlabelled, check_output, open_for, path
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import nn
-
-    from ..data.inputs import Inputs
-    from ..model import Model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("images", type=path, metavar="IMAGES", help="a folder, manifest, table, or .npz with `x`")
     parser.add_argument("--support", type=path, help="other inputs of the same sites, to adapt to (default: IMAGES)")
     parser.add_argument("--probabilities", action="store_true", help="add a column for every class")
+    add_class_mix(parser)
     add_output(parser, "FILE.csv")
     add_unlabelled(parser)
     add_device(parser)
@@ -38,7 +37,13 @@ def run(args: argparse.Namespace) -> None:
     model = load(args.model).to(choose_device(args.device))
     inputs = open_for(model, args.images, args, adapts=not args.support)
     support = open_for(model, args.support, args) if args.support else inputs
-    probabilities = probabilities_of(inputs, support, functools.partial(_adapted, model), model.read)
+
+    def adapt_to_site(site: str | None, rows: np.ndarray) -> nn.Module:
+        adapted = model.adapt_to_rows(support, rows, args.class_mix, is_representative=not args.support)
+        print(adapted.summary if site is None else f"{site}:\n{textwrap.indent(str(adapted.summary), '  ')}")
+        return adapted
+
+    probabilities = probabilities_of(inputs, support, adapt_to_site, model.read)
 
     header = ["path", "label", "probability"]
     if inputs.sites is not None:
@@ -55,12 +60,3 @@ def run(args: argparse.Namespace) -> None:
         rows.append(row)
     write_manifest(args.output, header, rows)
     print(f"Wrote {len(rows)} predictions to {args.output}.")
-
-
-def _adapted(model: Model, site: str | None, support: Inputs) -> nn.Module:
-    adapted: Any = model.adapt(model.read(support, "Adapting"))
-    if adapted.prototype:
-        whose = "Prototype" if site is None else f"Prototype of {site}"
-        radius = adapted.prototype.radius()
-        print(f"{whose} from {adapted.prototype.count} inputs, with 95% error radius {radius:.3g}.")
-    return adapted

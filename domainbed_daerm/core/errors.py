@@ -52,7 +52,7 @@ def listed(items: list[str], limit: int = 20) -> str:
     return "".join(f"\n  {line}" for line in lines)
 
 
-def few(names: Collection[str], limit: int = 5) -> str:
+def few(names: Collection[str] | list[int], limit: int = 5) -> str:
     """The first `limit` names for a sentence, quoted. A set is sorted first, so that the message does not vary."""
     ordered = sorted(names) if isinstance(names, set) else list(names)
     shown = ", ".join(repr(name) for name in ordered[:limit])

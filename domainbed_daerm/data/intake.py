@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -29,6 +30,7 @@ from .unwrapping import Picture, is_picture, unlabelled_items
 
 _CHECKED_ROWS = 256
 _VALUES_TO_JUDGE_A_SCALE = 100
+_JUDGED_SHARE = 0.9  # of the rows, without the largest
 _SCALE_TOLERANCE = 8  # inputs may be this many times larger or smaller than the training inputs
 
 
@@ -169,7 +171,9 @@ class Intake:
         x = self.for_network(x)
         low = float(x.min())
         high = float(x.max())
-        size = float(x.double().square().mean().sqrt())
+        # A few junk rows are no other scale. Adapting names those.
+        squares_by_row = x.double().square().flatten(1).mean(1).sort().values
+        size = float(squares_by_row[: math.ceil(_JUDGED_SHARE * len(x))].mean().sqrt())
         images = self.preprocessing if self.preprocessing and not self.preprocessing.backbone else None
         are_normalised = images is not None and images.normalised
         usual_size = self.input_size or (1.0 if are_normalised else None)

@@ -1,0 +1,123 @@
+"""What adapting found at a site, in words that a user can act on."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..adapters.coverage import Coverage
+from ..adapters.screening import Screened
+from ..core.errors import few
+from ..method.algorithms.erm import ERM
+from ..method.encoder import DomainEncoder
+from ..method.predictor import Predictor
+from .scoring import Predict
+
+_PICTURE_BATCHES = 2  # of a support of pictures, only these are classified, since that is slow
+_NAMED_CLASSES = 4
+_LEAST_LIKENESS = 0.25  # below this, a support is said to lack classes
+_USUAL_DISTANCE = 1.5
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Compares a model's predictions on a support before and after it adapted to that support.
+
+    Attributes
+    ----------
+    trained : ERM
+        The model's algorithm.
+    classes : sequence of str
+    support : Screened
+    adapted : callable
+        What adapting gave.
+    before, after : Tensor of shape (inputs,)
+        The predicted classes.
+    """
+
+    trained: ERM
+    classes: Sequence[str]
+    support: Screened
+    adapted: Predict
+    before: Tensor
+    after: Tensor
+
+    @classmethod
+    def of(cls, trained: ERM, classes: Sequence[str], support: Screened, adapted: Predict) -> "Findings":
+        """Classify the support with and without adapting."""
+        are_vectors = len(trained.input_shape) == 1
+        batches = list(itertools.islice(support, None if are_vectors else _PICTURE_BATCHES))
+        unadapted = trained.unadapted()
+        before = torch.cat([unadapted(x).argmax(1).cpu() for x in batches])
+        after = torch.cat([adapted(x).argmax(1).cpu() for x in batches])
+        return cls(trained, classes, support, adapted, before, after)
+
+    def summary(self) -> str:
+        """A few sentences, a line each."""
+        changed = float((self.before != self.after).double().mean())
+        lines = [
+            self._inputs(),
+            self._distance(),
+            f"Their predicted classes are {self._mix(self.after)}.",
+            f"Adapting changed {changed:.0%} of those predictions.",
+        ]
+        return "\n".join(line for line in lines if line)
+
+    def lack_of_classes(self) -> str | None:
+        """A warning, if the model learnt a class mix from a support that seems to lack many classes."""
+        calibration = self.trained.calibration
+        if calibration is None or self.trained.settings.class_mix == "training":
+            return None
+        counts = torch.bincount(self.before, minlength=len(self.classes))
+        if Coverage(counts.double(), calibration.class_mix.cpu().double()).likeness >= _LEAST_LIKENESS:
+            return None
+        return (
+            f"The inputs to adapt to seem to lack some classes: they look like {self._mix(self.before)}. The model "
+            "now expects that mix. If the inputs to come have all classes, adapt to a random sample of them, or set "
+            "class_mix to training."
+        )
+
+    def _inputs(self) -> str:
+        sentence = f"Adapted to {self.support.count} inputs"
+        if self.support.copies:
+            sentence += f", after leaving out {self.support.copies} repeats"
+        calibration = self.trained.calibration
+        if calibration is not None and calibration.recipe is not None:
+            sentence += f", with {calibration.recipe.described()}"
+        return f"{sentence}."
+
+    def _distance(self) -> str | None:
+        encoder = getattr(self.trained, "encoder", None)
+        prototype = self.adapted.code.prototype if isinstance(self.adapted, Predictor) else None
+        if prototype is None or not isinstance(encoder, DomainEncoder) or len(encoder.prototypes) < 2:
+            return None
+        known = encoder.standardiser(encoder.prototypes).cpu()
+        own = encoder.standardiser(prototype.mean).cpu()
+        # Each one's nearest is itself, so the second nearest is its neighbour.
+        usual_gap = float(torch.cdist(known, known).topk(2, largest=False).values[:, 1].mean())
+        if usual_gap == 0:
+            return None
+        ratio = float((known - own).norm(dim=1).min()) / usual_gap
+        verdict = "which is usual" if ratio <= _USUAL_DISTANCE else "so check some predictions"
+        return f"The site is {ratio:.1f} times as far from the training sites as they are from each other, {verdict}."
+
+    def _mix(self, predicted: Tensor) -> str:
+        shares = torch.bincount(predicted, minlength=len(self.classes)) / len(predicted)
+        commonest = shares.argsort(descending=True)[: int((shares > 0).sum())].tolist()
+        parts = [f"{shares[label]:.0%} {self.classes[label]!r}" for label in commonest[:_NAMED_CLASSES]]
+        if len(commonest) > _NAMED_CLASSES:
+            parts.append(f"{shares[commonest[_NAMED_CLASSES:]].sum():.0%} in {len(commonest) - _NAMED_CLASSES} more")
+        return ", ".join(parts)
+
+
+def junk_warning(support: Screened, names: Sequence[str] | None) -> str | None:
+    """A warning that names the inputs which were left out as junk: by `names`, or else by their numbers."""
+    if not support.junk:
+        return None
+    named = few([names[row] for row in support.junk], 10) if names else f"rows {few(support.junk, 10)}, counted from 0"
+    return (
+        f"Some inputs were left out of adapting, since they look like junk: {named}. Check them for a code such as "
+        "-999, other units or a blank picture. Their own predictions mean little."
+    )
