@@ -34,7 +34,8 @@ _ROWS_IN_ALL = 2400  # of all whole supports together, which bounds the time
 _MOST_DRAWS = 24  # of each kind of support
 # These are in the metric's own unit, so 0.01 is a point of accuracy.
 _MARGIN = 0.01  # by which a recipe must beat the default, for each whole step of strength in which it differs
-_TOLERATED_LOSS = 0.01  # on any one kind of support
+_TOLERATED_LOSS = 0.02  # on any one kind of support
+_CAUTION = 0.25  # so many standard errors of its gain, over the domains, are taken off
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,7 @@ def _merit(recipe: Recipe, gains: np.ndarray, trials: Sequence[_Trial]) -> float
     weights = np.array([_WEIGHT_OF_KIND[kind] for kind in kinds])
     by_domain = [np.average(gains[domains == own], weights=weights[domains == own]) for own in np.unique(domains)]
     standard_error = np.std(by_domain, ddof=1) / math.sqrt(len(by_domain)) if len(by_domain) > 1 else 0.0
-    return float(np.mean(by_domain) - standard_error / 2 - margin)
+    return float(np.mean(by_domain) - _CAUTION * standard_error - margin)
 
 
 def _best_one_class_prototype(
