@@ -108,7 +108,7 @@ def test_from_folders_to_a_csv(daerm, tmp_path):
         tmp_path / "run",
     )
     command = ["predict", tmp_path / "run", tmp_path / "data/c", "--output", tmp_path / "p.csv"]
-    assert "Prototype from 10 inputs" in daerm(*command)
+    assert "Adapted to 10 inputs" in daerm(*command)
     header, *written = csv.reader((tmp_path / "p.csv").read_text().splitlines())
     assert header == ["path", "label", "probability"] and all(0.5 < float(row[2]) <= 1 for row in written)
     assert [row[:2] for row in written] == [[str(path), label.replace("=", "'=")] for path, label, _ in rows[-10:]]

@@ -81,8 +81,11 @@ def _add(args: argparse.Namespace) -> None:
     from ..settings.reading import Reading
 
     dataset = open_checked(source, Settings(), Reading.among(vars(args)), Checking(args.skip_unreadable))
+    reading = dataset.reading.options()
     if existing:
         _refuse_other_names(existing, dataset)
+        if existing.reading.get("keep_scale") and len(dataset.input_shape) == 1:
+            reading["keep_scale"] = True  # or its new results would be mixed with those on the earlier scale
     _check_for_domainbed(dataset)
     entry = catalog.Entry(
         name=args.name,
@@ -93,7 +96,7 @@ def _add(args: argparse.Namespace) -> None:
         checkpoint_freq=dataset.checkpoint_freq,
         skipped=dataset.skipped,
         classes=dataset.classes,
-        reading=dataset.reading.options(),
+        reading=reading,
     )
     catalog.add(entry)
     print(f"Added {args.name}.")

@@ -104,6 +104,11 @@ class Dataset:
         """Whether its inputs are image files, and not arrays."""
         return isinstance(self.domains[0].inputs, ImageFiles)
 
+    @property
+    def is_standardized(self) -> bool:
+        """Whether its `transform` changes the scale of its numbers."""
+        return self.transform is not None and self.transform.deviations is not None
+
     def repeats_images(self) -> bool:
         """Whether one file stands in several rows, as a manifest with fixed splits may have it."""
         if not self.has_files:

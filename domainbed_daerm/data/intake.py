@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ..core.errors import DaermError, warn
 from ..core.progress import progress
 from ..settings.reading import Reading
+from .checks.units import units_problem
 from .column_transform import ColumnLayer, ColumnTransform
 from .columns import Columns
 from .features import FrozenBackbone
@@ -30,7 +31,7 @@ from .unwrapping import Picture, is_picture, unlabelled_items
 
 _CHECKED_ROWS = 256
 _VALUES_TO_JUDGE_A_SCALE = 100
-_JUDGED_SHARE = 0.9  # of the rows, without the largest
+_WILD_SHARE = 0.1  # of the rows
 _SCALE_TOLERANCE = 8  # inputs may be this many times larger or smaller than the training inputs
 
 
@@ -168,12 +169,12 @@ class Intake:
         """What to say if `x` is plainly on another scale than the training inputs were."""
         if x.numel() < _VALUES_TO_JUDGE_A_SCALE:
             return None
+        if problem := units_problem(self.transform, x.detach().cpu().float()):
+            return problem
         x = self.for_network(x)
         low = float(x.min())
         high = float(x.max())
-        # A few junk rows are no other scale. Adapting names those.
-        squares_by_row = x.double().square().flatten(1).mean(1).sort().values
-        size = float(squares_by_row[: math.ceil(_JUDGED_SHARE * len(x))].mean().sqrt())
+        size = _size_of_most_rows(x)
         images = self.preprocessing if self.preprocessing and not self.preprocessing.backbone else None
         are_normalised = images is not None and images.normalised
         usual_size = self.input_size or (1.0 if are_normalised else None)
@@ -194,6 +195,12 @@ class Intake:
             f"These inputs run from {low:.3g} to {high:.3g}, but the model was trained on {trained_on}. Scale them as "
             "in training. Images as uint8 are divided by 255 on reading; floats are taken as they are."
         )
+
+
+def _size_of_most_rows(x: Tensor) -> float:
+    """The root mean square without the largest rows, since a wild cell says nothing of the others' scale."""
+    mean_squares = x.double().square().flatten(1).mean(1).sort().values
+    return float(mean_squares[: len(x) - math.ceil((len(x) - 1) * _WILD_SHARE)].mean().sqrt())
 
 
 def is_frame(source: Any) -> bool:

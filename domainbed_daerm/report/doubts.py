@@ -9,6 +9,7 @@ from typing import Any
 from ..core.errors import few
 from ..method.algorithms.registry import registered
 from ..settings.declared import ANY_JOB, DECLARED, names_in
+from ..storage.models import TRANSFORM_KEY
 from .datasets import data_path
 from .relevance import used_among
 from .runs import Run
@@ -52,6 +53,8 @@ def doubts_about_row(dataset: str, label: str, runs: Sequence[Run]) -> Iterator[
     """Whether the runs that one row pools were made alike."""
     flags = [f"--{name}" for name in (*_TASK_FLAGS, "env_names") if _differ(run.args.get(name) for run in runs)]
     differing = flags + _unexplained_settings(runs)
+    if "standardize" not in differing and _scales_differ(runs):
+        differing.append("standardize")
     if differing:
         yield Doubt(runs, f"The runs of {label} on {dataset} differ in {', '.join(differing)}, and are pooled.")
     paths = _paths_of_unproven_data(runs)
@@ -73,6 +76,8 @@ def doubts_about_gain(
     differing = _unlike(runs[0], baseline_runs[0])
     if _weights_differ([*runs, *baseline_runs]):
         differing.append("backbone_weights")
+    if "standardize" not in differing and _scales_differ([*runs, *baseline_runs]):
+        differing.append("standardize")
     if differing:
         yield Doubt(runs, f"{pair} differ in {', '.join(differing)}.")
     paths = _paths_of_unproven_data([*runs, *baseline_runs])
@@ -111,6 +116,17 @@ def _weights_differ(runs: Sequence[Run]) -> bool:
     paths = {weights_path(run) for run in runs}
     vouched_for = {weights_path(run) for run in runs if run.weights_digest is not None}
     return len(digests) > 1 or (len(paths) > 1 and paths != vouched_for)
+
+
+def _scales_differ(runs: Sequence[Run]) -> bool:
+    """Whether some runs standardised their vectors, and others are of a release that took no digest and never did."""
+    has_earlier_run = any(run.data_digest is None and not _is_standardized(run) for run in runs)
+    return has_earlier_run and any(map(_is_standardized, runs))
+
+
+def _is_standardized(run: Run) -> bool:
+    transform = run.hparams.get(TRANSFORM_KEY) or {}
+    return bool(run.args.get("standardized") or transform.get("deviations"))
 
 
 def _unlike(ours: Run, theirs: Run) -> list[str]:

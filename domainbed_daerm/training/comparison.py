@@ -192,6 +192,9 @@ class Comparison:
                 if algorithm in registered():
                     changed = earlier_defaults(find_algorithm(algorithm), then, self._recipe(algorithm, {}))
                     kept[algorithm] = {name: changed[name] for name in changed if name not in stored["hparams"]}
+            if self.prepared.dataset.is_standardized:  # That release took vectors on whatever scale they had.
+                for algorithm in {"ERM", *kept}:
+                    kept[algorithm] = kept.get(algorithm, {}) | {"standardize": False}
         # An algorithm that is added later must share ERM's general defaults, or its gain would include their change.
         for algorithm in self.algorithms:
             stated = find_algorithm(algorithm).stated_defaults(False)

@@ -20,6 +20,7 @@ from ..core.ranks import ALONE, Ranks
 from ..core.seeding import seed_of
 from ..data.checks.summary import summary
 from ..data.checks.task import act_on, held_out_findings
+from ..data.column_transform import as_read
 from ..data.domains import Dataset
 from ..data.feeding.stored import stored
 from ..data.files import ImageFiles
@@ -90,6 +91,7 @@ class Prepared:
             "env_names": self.dataset.names,
             **({} if job.metric == ACCURACY.name else {"metric": job.metric}),
             **job.options(),
+            **({"standardized": True} if self.dataset.is_standardized else {}),
         }
 
     @functools.cached_property
@@ -105,7 +107,7 @@ class Prepared:
         """What an earlier release would have stored of this data."""
         splits = []
         for split in self.splits.ins + self.splits.outs:
-            inputs = split.inputs
+            inputs = as_read(split.inputs)
             digest = inputs.digest(by_name=True) if isinstance(inputs, ImageFiles) else inputs.digest()
             splits.append((digest, split.labels))
         paths = [path for domain in self.dataset.domains if self.dataset.has_files for path in domain.inputs.rows]

@@ -86,6 +86,11 @@ def test_a_new_site_may_differ_from_the_training_table(daerm, table, trained):
     site[["ward", "site"]].to_csv("few.csv", index=False)
     assert "lacks the columns 'income', 'pulse'" in daerm("predict", "run", "few.csv", "--output", "q.csv", code=2)
 
+    site.assign(pulse=1000 * site.pulse).to_csv("units.csv", index=False)
+    assert "The columns 'pulse' lie far" in daerm("predict", "run", "units.csv", "--output", "q.csv", code=2)
+    with_wild_cell = site.assign(pulse=np.where(site.id == 5, -99_999, site.pulse))
+    assert "Check their units" not in predicted(daerm, with_wild_cell)[1]
+
     model = load("run")
     wild = model.intake.for_network(model.preprocess(site.assign(pulse=-999)))
     assert wild[0, 1] < -50  # It is not clipped.
@@ -132,6 +137,18 @@ def test_a_model_of_arrays_takes_a_table_in_order(daerm, table):
     flags = ["--columns", "label=ill,domain=site", "--drop", "id,ward", "--output", "q.csv"]
     assert "'pulse' has a missing cell" in daerm("predict", "run", "t.csv", *flags, code=2)
     assert "no text or missing cells" in daerm("evaluate", "run", "t.csv", *flags, code=2)
+
+
+def test_a_gain_over_a_run_from_before_standardising_is_marked(daerm, table, trained, tmp_path):
+    flags = ["--algorithm", "ERM", "--steps", 40, "--hparams", SMALL, "--output_dir", "runs/erm"]
+    daerm("train", "t.csv", *READING, "--test_envs", "c", *flags)
+    (tmp_path / "run").rename("runs/match")
+    assert "standardize" not in daerm("report", "runs")
+
+    (tmp_path / "runs/erm/provenance.json").unlink()
+    records = tmp_path / "runs/erm/results.jsonl"
+    records.write_text(records.read_text().replace('"standardized": true', '"standardized": false'))
+    assert "differ in standardize" in daerm("report", "runs")
 
 
 NOISE = np.random.default_rng(0).normal(size=(200, 50))
