@@ -15,6 +15,7 @@ __all__ = [
     "DAMatch",
     "DaermError",
     "Setting",
+    "adapt",
     "coral_penalty",
     "fit",
     "load",
@@ -25,6 +26,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from .adapters.any_module import adapt
     from .adapters.base import Adapter
     from .adapters.registry import register_adapter
     from .core.errors import DaermError
@@ -43,6 +45,7 @@ _HOMES = {
     "DAClassifier": ".estimator",
     "DaermError": ".core.errors",
     "Setting": ".settings.validation",
+    "adapt": ".adapters.any_module",
     "coral_penalty": ".method.penalties.coral",
     "fit": ".training.fitting",
     "load": ".model",

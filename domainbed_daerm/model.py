@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .adapters.screening import Screened
+from .adapters.screening import Screened, junk_warning
 from .core.devices import device_of
 from .core.errors import DaermError, warn
 from .core.seeding import seeded
@@ -24,9 +24,11 @@ from .data.labels import as_stored, labels_of
 from .data.preprocessing import Preprocessing
 from .data.sites import Unlabelled
 from .data.unwrapping import Picture
-from .evaluation.findings import Findings, junk_warning
+from .evaluation.findings import Findings
 from .evaluation.predicting import probabilities_of
+from .method.algorithms.erm import ERM
 from .method.algorithms.registry import find_algorithm
+from .method.calibration import Calibration
 from .method.predictor import Predictor
 from .networks.backbones import without_weights
 from .settings.declared import DECLARED, LOOP, names_in
@@ -110,7 +112,9 @@ class Model(nn.Module):
         hparams = {name: value for name, value in stored.settings.items() if name in relevant} | _FOR_PREDICTING
         # The layers' first weights are thrown away, so they must neither be downloaded nor move the caller's seed.
         with seeded(0), without_weights():
-            self.trained = kind(stored.input_shape, len(self.classes), len(self.domains), hparams)
+            trained = kind(stored.input_shape, len(self.classes), len(self.domains), hparams)
+        assert isinstance(trained, ERM)  # every algorithm derives from it
+        self.trained = trained
         self.trained.load_state_dict({**stored.tensors, "_extra_state": self.trained.get_extra_state()})
         self.trained.status.input_size = stored.input_size
         self.eval()
@@ -250,6 +254,18 @@ class Model(nn.Module):
             raise DaermError(f"A model is saved as one .safetensors file, such as model.safetensors, not as {path}.")
         tensors = predicting_part(self.trained.state_dict())
         write_model(file, dataclasses.replace(self._description, tensors=tensors, labels=as_stored(self.labels)))
+
+    def calibrated_by(self, calibrate: str) -> "Model":
+        """A copy that adapts as it would if it had been trained with this value of the setting `calibrate`."""
+        other = copy.deepcopy(self)
+        trained = other.trained
+        trained.settings = dataclasses.replace(trained.settings, calibrate=calibrate)
+        other._description.settings["calibrate"] = calibrate
+        trained.calibration = None
+        if calibrate != "none":
+            trained.calibration = Calibration(trained.network, trained.task, trained.settings).to(self.device)
+            trained.calibration.take_statistics(self.trained.calibration)
+        return other
 
     def unadapted(self) -> nn.Module:
         """The control: a module with the same weights that has seen nothing of the new domain."""

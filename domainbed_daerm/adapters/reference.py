@@ -10,18 +10,15 @@ from .base import Reference
 from .layers import sharing_copy
 
 _FITTING_ROUNDS = 20
+# Each class gets this many imaginary inputs, since a small sample misses some classes by chance.
+_PRIOR_INPUTS = 2
 # With one training domain, nothing shows how large offsets are. They are then taken to be half of an input's deviation.
 _USUAL_OFFSET_NOISE = 4.0
 
 
 @torch.no_grad()
-def measure_reference(
-    network: nn.Module,
-    batches: Iterable[Tensor],
-    labels: Tensor | None = None,
-    domains: Tensor | None = None,
-) -> Reference:
-    """Measure every statistic on some training inputs.
+def measure_reference(network: nn.Module, batches: Iterable[Tensor]) -> Reference:
+    """Measure every statistic on some training inputs. The network's predictions stand in for their labels.
 
     Parameters
     ----------
@@ -29,10 +26,6 @@ def measure_reference(
         Maps a batch to logits. It is left as it is.
     batches : iterable of Tensor
         Training inputs on the network's device. A few hundred are enough.
-    labels : Tensor of shape (inputs,), optional
-        Their classes. Without them, the network's predictions stand in.
-    domains : Tensor of shape (inputs,), optional
-        The number of each one's domain.
     """
     batches = list(batches)
     network = sharing_copy(network)
@@ -42,11 +35,12 @@ def measure_reference(
     class_means = None
     offset_noise = None
     if x.dim() == 2:
-        labels = probabilities.argmax(1) if labels is None else labels
-        domains = torch.zeros_like(labels) if domains is None else domains
-        class_means, offset_noise = fit_class_means(x, labels, domains, probabilities.shape[1])
+        predicted = probabilities.argmax(1)
+        one_domain = torch.zeros_like(predicted)
+        class_means, offset_noise = fit_class_means(x, predicted, one_domain, probabilities.shape[1])
+    class_sizes = probabilities.sum(0) + _PRIOR_INPUTS
     return Reference(
-        class_mix=probabilities.mean(0),
+        class_mix=class_sizes / class_sizes.sum(),
         moments=moments.measure(network, batches) if moments.early_norms(network) else None,
         class_means=class_means,
         offset_noise=offset_noise,

@@ -5,13 +5,14 @@ any real domain does, and thirty copies of seven rows look like far more evidenc
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.errors import few
 from ..data.feeding.support import Frozen, Support
 
 # An input is junk if it lies this many typical distances from the support's median.
@@ -59,7 +60,7 @@ class Screened(Support):
         self._is_kept = np.isin(np.arange(len(values)), kept_rows)
 
         numbers = source.original_rows() or range(len(values))
-        self.junk = sorted(numbers[row] for row in np.flatnonzero(is_junk))
+        self.junk = sorted(numbers[row] for row in np.flatnonzero(is_junk).tolist())
         self.copies = int(is_copy.sum())
         self.count = len(kept_rows)
 
@@ -80,6 +81,17 @@ class Screened(Support):
     def through(self, network: Frozen) -> Iterable[Tensor]:
         """See `Support.through`."""
         return self.source.through(network) if self._is_kept.all() else network(self)
+
+
+def junk_warning(support: Screened, names: Sequence[str] | None) -> str | None:
+    """A warning that names the inputs which were left out as junk: by `names`, or else by their numbers."""
+    if not support.junk:
+        return None
+    named = few([names[row] for row in support.junk], 10) if names else f"rows {few(support.junk, 10)}, counted from 0"
+    return (
+        f"Some inputs were left out of adapting, since they look like junk: {named}. Check them for a code such as "
+        "-999, other units or a blank picture. Their own predictions mean little."
+    )
 
 
 def _summarised(batches: Iterable[Tensor]) -> Iterator[Tensor]:

@@ -56,16 +56,14 @@ def _jobs(folder: Path, steps: int | None) -> list[Job]:
 
 def _map_of_prototypes(run: Path, output: Path) -> Path:
     from ..data.builders.digits import rotated_digits
-    from ..method.algorithms import DAERM
     from ..method.prototypes import Prototype
     from ..model import load
     from ..report.plots import plot_prototypes
     from ..settings.declared import Settings
 
     model = load(run)
-    assert isinstance(model.trained, DAERM)
     dataset = rotated_digits(Settings())
-    training_prototypes = model.trained.encoder.prototypes.numpy()
+    training_prototypes = model.trained.state_dict()["encoder.prototypes"].numpy()
     held_out_prototype = model.adapt(dataset.domains[_MAPPED_DOMAIN].inputs.batches()).prototype
     assert isinstance(held_out_prototype, Prototype)  # only a baseline has none
     names = [f"{angle}°" for angle in dataset.names]

@@ -4,15 +4,28 @@ from __future__ import annotations
 
 import argparse
 import functools
+import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..core.errors import DaermError, few, warn
-from .common import DATA_HELP, add_device, add_model, add_output, add_reading, check_output
+from ..settings.metrics import ACCURACY, BALANCED, METRICS, Metric, metrics_to_show
+from .common import DATA_HELP, add_device, add_metric, add_model, add_output, add_reading, check_output
 
 if TYPE_CHECKING:
     from ..data.domains import Domain
     from ..evaluation.metrics import Scores
+    from ..evaluation.scoring import Adapt
     from ..model import Model
+
+    ScoresBySite = dict[str, dict[str, Scores]]  # by site, and then by method
+
+_ADAPTED = "adapted"
+_UNADAPTED = "unadapted"
+_MEANING_OF_UNADAPTED = (
+    "Unadapted is this same model before it sees the site. It is not ERM, and is often worse, since the model was "
+    "trained to rely on adapting. For the gain over ERM, use `daerm compare`."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", help=f"one site's folder of classes; or {DATA_HELP}")
     parser.add_argument("--test_envs", nargs="+", metavar="NAME_OR_INDEX", help="the sites to score (default: all)")
     parser.add_argument("--holdout_fraction", type=float, default=0.2, help="adapted to, and not scored (default: 0.2)")
+    add_metric(parser, "what the table shows (default: accuracy)", default="accuracy")
+    parser.add_argument(
+        "--calibrate",
+        nargs="+",
+        default=[],
+        metavar="RECIPE",
+        help="also score the same weights with each of these values of the setting calibrate, such as none or t3a",
+    )
     add_output(parser, "FILE.csv")
     add_reading(parser)
     add_device(parser)
@@ -39,6 +60,7 @@ def run(args: argparse.Namespace) -> None:
     from ..settings.reading import Reading
 
     model = load(args.model).to(choose_device(args.device))
+    methods = _methods(model, args.calibrate)
     reading = Reading.among(vars(args))
     settings = model.trained.settings
     dataset = open_labelled(args.data, model.classes, settings, reading, args.skip_unreadable, model.intake.columns)
@@ -50,16 +72,37 @@ def run(args: argparse.Namespace) -> None:
     for scored, _ in parts:
         model.intake.check_arrays(scored.inputs, dataset.preprocessing, reading)
 
-    scores = {scored.name: _score(model, scored, support, len(dataset.classes)) for scored, support in parts}
-    _write_csv(args, scores, dataset.classes)
-    _print_table(scores)
+    metric = METRICS[args.metric]
+    classes = len(dataset.classes)
+    scores = {scored.name: _score(model, methods, scored, support, classes, metric) for scored, support in parts}
+    _write_csv(args, scores, dataset.classes, metric)
+    _print_tables(scores, metric)
+    if model.trained.reads_support:
+        print(_MEANING_OF_UNADAPTED)
     support_sizes = [min(len(support), model.trained.settings.proto_points) for _, support in parts]
     size_range = " to ".join(map(str, sorted({min(support_sizes), max(support_sizes)})))
     print(f"Each site was adapted to other inputs than those: {size_range}.")
-    print(f"Wrote these, and each class's, as fractions to {args.output}.")
+    print(f"Wrote these, and each class's accuracy, to {args.output}. It has fractions, not percent.")
 
 
-def _score(model: Model, scored: Domain, unscored: Domain, classes: int) -> dict[str, Scores]:
+def _methods(model: Model, recipes: list[str]) -> dict[str, Adapt]:
+    def adapting(model: Model) -> Adapt:
+        return functools.partial(model.adapt_to, is_representative=True)
+
+    methods: dict[str, Adapt] = {_ADAPTED: adapting(model), _UNADAPTED: lambda _: model.unadapted()}
+    for recipe in recipes:
+        methods[f"calibrate={recipe}"] = adapting(model.calibrated_by(recipe))
+    return methods
+
+
+def _score(
+    model: Model,
+    methods: dict[str, Adapt],
+    scored: Domain,
+    unscored: Domain,
+    classes: int,
+    metric: Metric,
+) -> dict[str, Scores]:
     import numpy as np
 
     from ..data.feeding.support import Support
@@ -67,34 +110,52 @@ def _score(model: Model, scored: Domain, unscored: Domain, classes: int) -> dict
 
     support = unscored.inputs.take(np.arange(len(unscored))[: model.trained.settings.proto_points])
     site = Site(
-        Support(model.read(support, f"Adapting to {scored.name}")),
+        Support(list(model.read(support, f"Adapting to {scored.name}"))),  # each method reads it
         {"in": with_labels(model.read(scored.inputs, f"Scoring {scored.name}"), scored)},
     )
-    adapt = functools.partial(model.adapt_to, is_representative=True)
-    methods = {"adapted": adapt, "unadapted": lambda _: model.unadapted()}
-    return {method: by_split["in"] for method, by_split in score_site(methods, site, classes).items()}
+    by_method = score_site(methods, site, classes, with_auroc=metric.name == "auroc")
+    return {method: by_split["in"] for method, by_split in by_method.items()}
 
 
-def _write_csv(args: argparse.Namespace, scores: dict[str, dict[str, Scores]], classes: list[str]) -> None:
+def _write_csv(args: argparse.Namespace, scores: ScoresBySite, classes: list[str], metric: Metric) -> None:
+    """Each method's accuracy comes first, for sites and classes. The other metrics follow, for sites only."""
     from ..data.readers.manifest import write_manifest
+
+    methods = list(next(iter(scores.values())))
+    other_metrics = [name for name in dict.fromkeys([BALANCED.name, metric.name, "log_loss"]) if name != ACCURACY.name]
+    header = ["domain", "class", "count", "accuracy", *methods[1:]]
+    header += [name if method == _ADAPTED else f"{method}_{name}" for name in other_metrics for method in methods]
 
     rows = []
     for site, by_method in scores.items():
-        methods = list(by_method.values())
-        rows.append([site, "", methods[0].count, *(f"{method.accuracy:.4f}" for method in methods)])
-        for label, count in enumerate(methods[0].class_counts):
+        adapted = by_method[_ADAPTED]
+        values = [by_method[method].value(name) for name in [ACCURACY.name, *other_metrics] for method in methods]
+        rows.append([site, "", adapted.count, *("" if math.isnan(value) else f"{value:.4f}" for value in values)])
+        for label, count in enumerate(adapted.class_counts):
             if count:
-                accuracies = [f"{method.class_accuracies[label]:.4f}" for method in methods]
-                rows.append([site, classes[label], count, *accuracies])
-    write_manifest(args.output, ["domain", "class", "count", "accuracy", "unadapted"], rows)
+                row = [site, classes[label], count]
+                row += [f"{by_method[method].class_accuracies[label]:.4f}" for method in methods]
+                rows.append(row + [""] * (len(header) - len(row)))
+    write_manifest(args.output, header, rows)
 
 
-def _print_table(scores: dict[str, dict[str, Scores]]) -> None:
+def _print_tables(scores: ScoresBySite, metric: Metric) -> None:
     from ..report.rendering import render
     from ..report.tables import Score, Table
 
-    rows = []
-    for site, by_method in scores.items():
-        accuracies = [Score(100 * method.accuracy) for method in by_method.values()]
-        rows.append([site, by_method["adapted"].count, *accuracies])
-    print(render([Table("Accuracy in percent", ["Site", "Inputs scored", "Adapted", "Unadapted"], rows)], "text"))
+    def table(title: str, name: str, as_cell: Callable[[float], object]) -> Table:
+        rows = []
+        for site, by_method in scores.items():
+            values = [method.value(name) for method in by_method.values()]
+            cells = [None if math.isnan(value) else as_cell(value) for value in values]
+            rows.append([site, by_method[_ADAPTED].count, *cells])
+        recipes = list(next(iter(scores.values())))[2:]
+        return Table(title, ["Site", "Inputs scored", "Adapted", "Unadapted", *recipes], rows)
+
+    imbalance = max(by_method[_ADAPTED].imbalance for by_method in scores.values())
+    tables = [
+        table(f"{shown.title} in percent", shown.name, lambda value: Score(100 * value))
+        for shown in metrics_to_show(metric, imbalance)
+    ]
+    tables.append(table("Log loss, of which less is better", "log_loss", lambda value: f"{value:.3f}"))
+    print(render(tables, "text"))

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..adapters.coverage import Coverage
 from ..adapters.screening import Screened
-from ..core.errors import few
 from ..method.algorithms.erm import ERM
 from ..method.encoder import DomainEncoder
 from ..method.predictor import Predictor
@@ -110,14 +109,3 @@ class Findings:
         if len(commonest) > _NAMED_CLASSES:
             parts.append(f"{shares[commonest[_NAMED_CLASSES:]].sum():.0%} in {len(commonest) - _NAMED_CLASSES} more")
         return ", ".join(parts)
-
-
-def junk_warning(support: Screened, names: Sequence[str] | None) -> str | None:
-    """A warning that names the inputs which were left out as junk: by `names`, or else by their numbers."""
-    if not support.junk:
-        return None
-    named = few([names[row] for row in support.junk], 10) if names else f"rows {few(support.junk, 10)}, counted from 0"
-    return (
-        f"Some inputs were left out of adapting, since they look like junk: {named}. Check them for a code such as "
-        "-999, other units or a blank picture. Their own predictions mean little."
-    )

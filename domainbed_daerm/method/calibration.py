@@ -17,6 +17,7 @@ from ..adapters.recipe import Recipe
 from ..adapters.reference import fit_class_means
 from ..adapters.registry import adapters_named, apply_adapters
 from ..adapters.site import for_training_mix
+from ..core.errors import DaermError, warn
 from ..data.feeding.feed import Feed
 from ..data.feeding.support import Support
 from ..networks.classifiers import Classifier
@@ -27,6 +28,7 @@ from .predictor import Predictor
 
 _MEASURED_INPUTS = 256
 _INPUTS_FOR_CLASS_MEANS = 20_000
+_OPTIONAL_BUFFERS = ("class_means", "offset_noise", "choice")
 _LEAST_MIX_RATE = 0.01  # the class mix is a mean over about the last 100 steps
 
 
@@ -122,13 +124,31 @@ class Calibration(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
         # A state that was trained with another value of `calibrate` may lack these, or hold them in vain.
-        for name in ("class_means", "offset_noise", "choice"):
+        for name in _OPTIONAL_BUFFERS:
             own = getattr(self, name)
             if own is None:
                 state_dict.pop(prefix + name, None)
             else:
                 state_dict.setdefault(prefix + name, own)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def take_statistics(self, other: "Calibration | None") -> None:
+        """Take over what a training with another value of `calibrate` measured. Stop if that is too little."""
+        if self.moments.numel():
+            if other is None or not other.moments.any():
+                raise DaermError(
+                    "The moment step needs the moments of the training inputs, which this model does not hold. Leave "
+                    "that step out, or train with `calibrate` set to both, which does not change the training."
+                )
+            self.moments.copy_(other.moments)
+        if other is None:
+            warn("The model was trained without `calibrate`, so its training classes are taken to have been even.")
+            return
+        for name in ("class_mix", *_OPTIONAL_BUFFERS):
+            own = getattr(self, name)
+            measured = getattr(other, name)
+            if own is not None and measured is not None:
+                own.copy_(measured)
 
     # Adapting
 

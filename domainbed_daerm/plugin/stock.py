@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..adapters import moments
 from ..adapters.base import Reference
 from ..adapters.layers import sharing_copy
-from ..adapters.registry import adapters_named, apply_adapters
+from ..adapters.reference import measure_reference
+from ..adapters.registry import adapters_named
+from ..adapters.site import fit_to_site
 from ..core.devices import device_of
 from ..core.errors import DaermError
 from ..core.seeding import seeded
@@ -172,10 +173,13 @@ class Additions:
         if self._training_inputs is None:
             return network
         if self._reference is None:
-            self._reference = _measure(sharing_copy(network), list(self._training_inputs.some(_MEASURED_INPUTS)))
+            self._reference = measure_reference(network, self._training_inputs.some(_MEASURED_INPUTS))
         split = environment.in_split if environment.trained_on else environment.out_split
         feed = Feed([inputs_of(split, environment)], device_of(network), environment.workers)
-        return apply_adapters(self.adapters, network, feed.support(0, self.settings.proto_points), self._reference)
+        support = feed.support(0, self.settings.proto_points, position=0 if environment.trained_on else None)
+        # The support is read several times, and each reading of augmented images would give others.
+        support = support.sample(self.settings.proto_points, like=next(network.parameters()))
+        return fit_to_site(self.adapters, network, support, self._reference, self.settings.class_mix)
 
     @contextmanager
     def _aside(self) -> Iterator[None]:
@@ -186,8 +190,3 @@ class Additions:
         except (DaermError, AttributeError, TypeError) as error:
             asked = "`calibrate`" if self.adapters else "`weight_average`"
             raise DaermError(f"{asked} cannot be applied to {self.stock_class.__name__}. {error}") from error
-
-
-def _measure(network: nn.Module, batches: list[Tensor]) -> Reference:
-    class_mix = torch.cat([network(x) for x in batches]).softmax(1).mean(0)
-    return Reference(class_mix, moments.measure(network, batches) if moments.early_norms(network) else None)

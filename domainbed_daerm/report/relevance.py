@@ -81,7 +81,7 @@ def added_by_plugin(run: Run) -> list[str]:
         return []
     names = []
     if run.hparams["calibrate"] != "none":
-        names += ["calibrate", "proto_points"]
+        names += ["calibrate", "class_mix", "proto_points"]
     if run.hparams["weight_average"]:
         names += ["weight_average", "average_power"]
     return names

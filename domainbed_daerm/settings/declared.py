@@ -156,7 +156,7 @@ class Settings:
 
 DECLARED = declarations(Settings)
 # The adaptive settings that need no prototype, and that the plugin also gives to DomainBed's own algorithms.
-FOR_ANY_ALGORITHM = ("calibrate", "proto_points", "weight_average", "average_power")
+FOR_ANY_ALGORITHM = ("calibrate", "class_mix", "proto_points", "weight_average", "average_power")
 
 
 def names_in(scope: str) -> list[str]:

@@ -203,7 +203,7 @@ def _read_table(
     for place in [*places.values(), *unused]:
         del frame[place]
     frame.columns = [names[place] for place in frame.columns]
-    roles = {role: columns[role] for role in ("label", "domain") if role in columns}
+    roles: dict[str, pd.Series] = {role: columns[role] for role in ("label", "domain") if role in columns}
     return Table(frame, roles, splits, origin)
 
 
