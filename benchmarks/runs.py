@@ -14,11 +14,20 @@ from domainbed_daerm.settings.job import Job
 from domainbed_daerm.training.pool import train_all
 
 TRIALS = 3
+GROUPS = 4  # into which many domains are dealt, to be held out together
 
 
 @dataclass(frozen=True)
 class Work:
-    """`held_out[trial]` lists the test domains of that trial's runs. Costly algorithms get one in `thin`."""
+    """The runs on one dataset.
+
+    Attributes
+    ----------
+    held_out
+        For each trial, the test domains of each of its runs.
+    thin
+        A costly algorithm gets only one in so many of a trial's runs.
+    """
 
     data: str
     held_out: list[list[list[int]]]
@@ -26,11 +35,12 @@ class Work:
     batch_size: int = 64
     thin: int = 1
 
-    def job(self, folder: Path, name: str, trial: int, envs: list[int], label: str = "", **hparams: Any) -> Job:
+    def job(self, folder: Path, algorithm: str, trial: int, envs: list[int], label: str = "", **hparams: Any) -> Job:
+        """One run. Its folder is named after `label`, or else after the algorithm."""
         return Job(
             self.data,
-            str(folder / f"{label or name}-trial{trial}-env{envs[0]}"),
-            name,
+            str(folder / f"{label or algorithm}-trial{trial}-env{envs[0]}"),
+            algorithm,
             test_envs=[f"index:{env}" for env in envs],
             steps=self.steps,
             checkpoint_freq=100 * max(self.steps // 1000, 1),
@@ -40,28 +50,35 @@ class Work:
         )
 
 
-def given_work(files: list[str]) -> dict[str, Work]:
-    """For each NAME=FILE.npz: every domain in turn, or of more than six a quarter at a time."""
-    work = {}
-    for name, file in (text.split("=") for text in files):
-        count = len(open_dataset(file, Settings()).domains)
-        if count <= 6:
-            work[name] = Work(file, [[[env] for env in range(count)]] * TRIALS, thin=count)
-        elif count <= 12:
-            work[name] = Work(file, [[list(range(fold, count, 4)) for fold in range(4)]] * TRIALS, 501, 32, thin=4)
-        else:
-            work[name] = Work(file, [[list(range(trial, count, 4))] for trial in range(TRIALS)], 1001, 8)
-    return work
+def given_work(arguments: list[str]) -> dict[str, Work]:
+    """The work for each NAME=FILE, by its name."""
+    pairs = [argument.split("=") for argument in arguments]
+    return {name: _work_on(file) for name, file in pairs}
+
+
+def _work_on(file: str) -> Work:
+    """Few domains are held out in turn, and more of them a quarter at a time. Of very many, a trial has one quarter."""
+    domains = len(open_dataset(file, Settings()).domains)
+    if domains <= 6:
+        singles = [[env] for env in range(domains)]
+        return Work(file, [singles] * TRIALS, thin=domains)
+    groups = [list(range(first, domains, GROUPS)) for first in range(GROUPS)]
+    if domains <= 12:
+        return Work(file, [groups] * TRIALS, batch_size=32, thin=GROUPS)
+    return Work(file, [[groups[trial]] for trial in range(TRIALS)], steps=1001, batch_size=8)
 
 
 def train_missing(jobs: list[Job]) -> None:
-    unique = {job.output_dir: job for job in jobs}
-    train_all([job for folder, job in unique.items() if not Path(folder, "done").exists()])
+    """Run the jobs that have not finished, one on each core."""
+    by_folder = {job.output_dir: job for job in jobs}
+    train_all([job for folder, job in by_folder.items() if not Path(folder, "done").exists()])
 
 
 def selected(job: Job) -> dict[str, Any]:
+    """The record that training-domain validation selects."""
     return max(read_run(Path(job.output_dir), []), key=lambda record: record["val_acc"])
 
 
 def score(by_trial: pd.Series) -> Score:
+    """The mean over trials, with its standard error."""
     return Score(by_trial.mean(), by_trial.sem())
