@@ -44,6 +44,17 @@ def flipping_domains(kinds, size=200, seed=0):
     return domains
 
 
+def shifted_sites(count, offset, size=240, classes=6):
+    """Arrays x, y and sites. The classes are overlapping clusters, and each site adds an offset of this size."""
+    rng = np.random.default_rng(0)
+    sites = np.arange(count * size) // size
+    y = rng.integers(classes, size=len(sites))
+    class_means = rng.normal(size=(classes, 8))
+    offsets = offset * rng.normal(size=(count, 8))
+    x = class_means[y] + offsets[sites] + 0.7 * rng.normal(size=(len(y), 8))
+    return x.astype(np.float32), y, sites
+
+
 def prepared(algorithm, inputs, device="cpu", **of_driver):
     """After phase 1 on `inputs`, a tensor for each training domain."""
     feed = Feed([TensorInputs(x) for x in inputs], torch.device(device))
