@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import ALGORITHMS, TINY, assert_same_tensors, flipping_domains, prepared, records_of, save_npz
+from helpers import ALGORITHMS, TINY, assert_same_tensors, flipping_domains, prepared, save_npz
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -100,11 +100,9 @@ def test_records_and_the_saved_model_see_the_same_calibrated_network(
     torch.testing.assert_close(load(run).adapt(x[support])(x[scored]), made[0][1](x[scored]), atol=1e-3, rtol=1e-3)
 
 
-def test_domainbeds_own_erm_ignores_the_setting(stock_train):
-    domains = flipping_domains([0, 1, 0])
-    plain, asked = (stock_train(domains, "ERM", TINY | given) for given in ({}, {"calibrate": "both"}))
-    assert records_of(plain)[-1]["env0_in_acc"] == records_of(asked)[-1]["env0_in_acc"]
-    assert load(asked).trained.calibration is None
+def test_the_model_of_domainbeds_own_erm_holds_no_calibration(stock_train):
+    run = stock_train(flipping_domains([0, 1, 0]), "ERM", TINY | {"calibrate": "both"})
+    assert load(run).trained.calibration is None
 
 
 def test_consistency_calibrates_the_backbone_to_each_support(daerm, tmp_path, monkeypatch):

@@ -114,7 +114,9 @@ def test_images_as_bytes_are_predicted_as_they_were_trained_on():
     np.testing.assert_allclose(model.predict_proba(x), model.predict_proba(prepared), atol=1e-5)
 
 
-def test_the_callers_state_is_left_alone_and_does_not_matter(model, capsys):
+def test_the_callers_state_is_left_alone_and_does_not_matter(model, capsys, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)  # DomainBed's script leaves it on
+
     def states():
         return pickle.dumps([random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()])
 
