@@ -1,0 +1,27 @@
+"""Runs the examples of docs/python.md, one after the other, as a reader would."""
+
+import re
+
+import numpy as np
+import pandas as pd
+from helpers import ROOT
+
+
+def test_the_examples_run_and_agree(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    ill = rng.integers(2, size=240)
+    table = pd.DataFrame({"age": rng.normal(45 + 20 * ill, 4).round(), "chol": rng.normal(240, 50, 240).round()})
+    table["chol"] = table["chol"].astype(str).mask(rng.random(240) < 0.1, "?")
+    table["ill"] = ill
+    table["hospital"] = np.repeat(["cleveland", "hungarian", "va"], 80)
+    table.to_csv(tmp_path / "heart.csv", index=False)
+    monkeypatch.chdir(tmp_path)
+
+    page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", page, re.S):
+        exec(example.replace("steps=201", "steps=31, hparams={'proto_steps': 5}"), names)
+
+    assert (names["labels"] == ill[160:]).mean() > 0.9
+    np.testing.assert_allclose(names["logits"].detach().softmax(1), names["probabilities"], atol=1e-5)
+    assert names["results"]["test_score"].min() > 0.9
