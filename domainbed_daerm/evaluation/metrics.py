@@ -162,6 +162,21 @@ def mean_over_sites(sites: Sequence[Scores], metric: str) -> float:
     return float(np.mean(defined)) if defined else math.nan
 
 
+def validation_score(sites: Sequence[Scores], metric: str) -> float:
+    """The metric of several sites by which a checkpoint is selected. But for the AUROC, it is `mean_over_sites`.
+
+    The AUROC of a site with one row of its rarer class can swing from 0 to 1 on that row, and would decide the choice
+    alone. So each site's AUROC is weighted by its number of rows outside its commonest class.
+    """
+    if metric != "auroc":
+        return mean_over_sites(sites, metric)
+    defined = [site for site in sites if not math.isnan(site.auroc)]
+    if not defined:
+        return math.nan
+    weights = [site.class_counts.sum() - site.class_counts.max() for site in defined]
+    return float(np.average([site.auroc for site in defined], weights=weights))
+
+
 def _log_odds(log_probabilities: Tensor, classes: int) -> Tensor:
     """ln(p / (1 - p)) ranks rows as p does, but does not round to a tie near 1. It is 0 for the classes it lacks."""
     log_rest = torch.log1p(-log_probabilities.exp())

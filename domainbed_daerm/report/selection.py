@@ -58,7 +58,7 @@ class Method:
 def training_domain_score(record: Record, metric: Metric = ACCURACY) -> float:
     """The metric on the training domains' `out` splits, for a run without validation domains."""
     if metric != ACCURACY:
-        # Where a domain lacks a class, this is not the plain mean over domains. See `mean_over_sites`.
+        # This need not be the plain mean over domains. See `validation_score`.
         return record[f"val_{metric.ending}"]
     return float(np.mean([score(record, env, "out", metric) for env in training_envs(record)]))
 

@@ -12,7 +12,7 @@ from ..data.feeding.feed import Feed
 from ..data.feeding.support import Support
 from ..data.inputs import in_batches
 from ..data.splits import Splits
-from ..evaluation.metrics import Scores, mean_over_sites
+from ..evaluation.metrics import Scores, mean_over_sites, validation_score
 from ..evaluation.scoring import LabelledBatches, Site, score_site
 from ..method.algorithms.base import Algorithm
 from ..settings.metrics import AUROC
@@ -61,7 +61,8 @@ class CheckpointScorer:
                 record[f"env{env}_{split}_{ending}"] = own.value(metric)
             for group, names in self._groups().items():
                 members = [scores[name] for name in names]
-                record[f"{group}_{ending}"] = mean_over_sites(members, metric)
+                combined = validation_score if group == "val" else mean_over_sites
+                record[f"{group}_{ending}"] = combined(members, metric)
                 record[f"{group}_pooled_{ending}"] = Scores.pooled(members).value(metric)
         # JSON has no NaN.
         return {key: None if math.isnan(value) else value for key, value in record.items()}

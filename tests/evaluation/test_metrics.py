@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from domainbed_daerm.evaluation.metrics import Scores, mean_over_sites, score
+from domainbed_daerm.evaluation.metrics import Scores, mean_over_sites, score, validation_score
 
 
 def scores_of(logits, labels, classes=None):
@@ -73,3 +73,18 @@ def test_sites_without_the_rare_class_do_not_flatter_a_model_that_never_finds_it
     assert mean_over_sites(sites, "auroc") == 0.5
     assert np.isnan(mean_over_sites([without], "auroc"))
     assert Scores.pooled(sites).imbalance == 11
+
+
+def test_one_row_of_a_rare_class_does_not_decide_the_validation_auroc():
+    def site(labels, scores):
+        tally = Scores(2, keeps_probabilities=True)
+        tally.add(torch.tensor([[0.0, value] for value in scores]), torch.tensor(labels))
+        return tally
+
+    even_and_right = site([0] * 9 + [1] * 9, [-1.0] * 9 + [1.0] * 9)
+    one_row_and_wrong = site([0] + [1] * 17, [1.0] + [-1.0] * 17)
+    one_class = site([1] * 5, [1.0] * 5)
+    sites = [even_and_right, one_row_and_wrong, one_class]
+    assert mean_over_sites(sites, "auroc") == 0.5
+    assert validation_score(sites, "auroc") == pytest.approx(9 / 10)
+    assert np.isnan(validation_score([one_class], "auroc"))

@@ -44,13 +44,16 @@ def test_the_saved_model_is_the_best_by_the_metric_as_scikit_learn_computes_it(d
 
     classifier = load(tmp_path / "run").unadapted()
     values = []
+    weights = []
     for split in prepare(Job(str(data), ""), ALONE, None, quiet=True).splits.outs:
         chances = classifier(torch.cat(list(split.inputs.batches()))).softmax(1)
         if metric == "balanced":
             values.append(metrics.balanced_accuracy_score(split.labels, chances.argmax(1)))
+            weights.append(1)
         else:
             values.append(metrics.roc_auc_score(split.labels, chances[:, 1]))
-    assert best[f"val_{metric}"] == pytest.approx(np.mean(values))
+            weights.append(np.bincount(split.labels).min())
+    assert best[f"val_{metric}"] == pytest.approx(np.average(values, weights=weights))
 
 
 def test_uneven_classes_get_the_balanced_accuracy_unasked_and_a_report_can_select_by_it(daerm, tmp_path):
