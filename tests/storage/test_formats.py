@@ -6,6 +6,7 @@ import shutil
 from contextlib import suppress
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from helpers import ROOT, records_of
@@ -19,6 +20,7 @@ from domainbed_daerm.settings.declared import Settings
 from domainbed_daerm.settings.reading import Reading
 from domainbed_daerm.storage import catalog, tensors
 from domainbed_daerm.storage.home import home
+from domainbed_daerm.storage.pruning import ledgers_in
 from domainbed_daerm.storage.upgrades.settings import BEFORE_DECLARED
 
 V1, V2 = ROOT / "tests/fixtures/v1", ROOT / "tests/fixtures/v2"
@@ -112,3 +114,26 @@ def test_a_comparison_and_provenance_of_version_2_know_their_data_by_todays_dige
     flags = ["--algorithms", "ERM", "--n_trials", 1, "--groups", 2, "--steps", 2, "--command_launcher", "local"]
     printed = daerm("compare", V1 / "data.npz", *flags, "--hparams", {"mlp_width": 4}, "--output_dir", folder)
     assert "2 runs, of which 2 are finished" in printed
+
+
+@pytest.mark.parametrize("name", ["DAMatch.safetensors", "DAMatch.pkl"])
+def test_models_of_version_3_keep_their_columns_and_their_chosen_recipe(name):
+    table = pd.read_csv(V3 / "table.csv")
+    expected = json.loads((V3 / "probabilities.json").read_text())[name]
+    np.testing.assert_allclose(load(V3 / name).predict_proba(table[table.domain == "f"])[:3], expected, atol=1e-4)
+
+
+def test_an_unfinished_run_of_version_3_ends_as_an_unbroken_one(daerm, tmp_path, monkeypatch):
+    shutil.copytree(V3, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    assert "Resuming at step 61" in daerm("train", "--config", "job.json", "--output_dir", "unfinished")
+    unbroken = json.loads((V3 / "probabilities.json").read_text())["last loss"]
+    assert records_of(tmp_path / "unfinished")[-1]["loss"] == pytest.approx(unbroken, rel=1e-3)
+
+
+def test_a_pruning_ledger_of_version_1_still_says_what_ran():
+    (ledger,) = ledgers_in(V3)
+    states = [entry.state for entry in ledger.jobs.values()]
+    assert ledger.selection == "training-domain"
+    assert (states.count("chosen"), states.count("stopped")) == (18, 12)
+    assert all(entry.probes == [101] and entry.steps == 401 for entry in ledger.jobs.values())
