@@ -119,6 +119,7 @@ class DomainEncoder(Encoder):
         return result
 
     def _pretrain_and_embed(self, driver: Driver, seed: int) -> PhaseOne:
+        # The seed comes from the training data, which the constructor had not seen. So Φ's weights are drawn again.
         with seeded(seed):
             first_weights = self.make_embedding()[0].state_dict()
         self.embedding.load_state_dict(first_weights)

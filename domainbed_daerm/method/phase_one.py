@@ -16,6 +16,8 @@ from .driver import Driver
 
 # Raise this whenever the same data and settings would give another Φ, so that cached ones go unused.
 _RECIPE_VERSION = 1
+# One hash gives both the seed of Φ and its key in the cache. So `proto_points` changes the seed too, though it only
+# says how many embedded points an entry holds.
 _SEEDING_SETTINGS = (
     "proto_steps",
     "proto_domains",

@@ -127,7 +127,7 @@ class Settings:
     eval_train_points: int | None = _any_job(None, "Score only this many of a training `in` split; null: all.", ge=1)
 
     # The built-in loop.
-    optimizer: Literal["adam", "sgd"] = _loop("adam", "Optimiser of both phases.", source="A")
+    optimizer: Literal["adam", "sgd"] = _loop("adam", "Optimiser of both phases.")
     momentum: float = _loop(0.9, "SGD's momentum.", ge=0, lt=1)
     lr_schedule: Literal["constant", "cosine", "step"] = _loop("constant", "`step` divides by 10 after each third.")
     warmup_frac: float = _loop(0.0, "Share of a phase spent warming up.", ge=0, lt=1)
