@@ -7,6 +7,7 @@ is estimated from that. On a GPU this takes a few minutes.
 import argparse
 import gc
 import io
+import multiprocessing
 import os
 import runpy
 import statistics
@@ -97,7 +98,10 @@ class Job:
                 redirect_stderr(sys.stderr),  # the script replaces both streams, and these put them back
             ):
                 runpy.run_module(words[0], run_name="__main__", alter_sys=True)
-            gc.collect()  # which ends its loaders' workers
+            # Left to the garbage collector, each of the loaders' many workers is waited for, 5 s at a time.
+            for worker in multiprocessing.active_children():
+                worker.terminate()
+            gc.collect()
             return read_run(Path(folder), [])
 
 
