@@ -31,7 +31,7 @@ from domainbed_daerm.storage.atomic import replacing, write_text
 
 METHODS = ("ERM", "MMD", "CORAL", "DAERM")
 SOURCES = ("none", "random", "mean", "softmax", "prototype")
-UNMENDED = {"centred_scale": None, "proto_sketch": 0, "virtual_domains": 0, "proto_redraw": 0, "weight_average": False}
+AS_PAPER = {"centred_scale": None, "proto_sketch": 0, "virtual_domains": 0, "proto_redraw": 0, "weight_average": False}
 Point = tuple[str, str, Any, PaperLongTail, dict[str, Any]]  # experiment, algorithm, its x, the data and the settings
 
 
@@ -41,7 +41,7 @@ def points(base: PaperLongTail, args: argparse.Namespace) -> list[Point]:
         # Without the sketch that small networks get, the rows differ in their embedding alone.
         found.append(("Table 3", "DAERM", source, base, {"proto_source": source, "proto_sketch": 0}))
     found.append(("Table 3", "DAERM", "constant", base, {"proto_scale": 0, "proto_steps": 0}))
-    found.append(("Table 3", "DAERM", "unmended", base, UNMENDED))
+    found.append(("Table 3", "DAERM", "paper's model", base, AS_PAPER))
     found.append(("Table 3", "DAERM", "defaults", base, {}))
     for count in args.proto_domains:
         found.append(("domains per step", "DAERM", count, base, {} if count == 4 else {"proto_domains": count}))

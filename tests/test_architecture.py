@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import importlib.util
+import inspect
 import re
 import shlex
 
@@ -13,6 +14,7 @@ import domainbed_daerm
 from domainbed_daerm import DAERM, DaermError, DAERMPlus, DAMatch
 from domainbed_daerm.cli import build_parser
 from domainbed_daerm.data.readers.text import read_config
+from domainbed_daerm.model import Model
 from domainbed_daerm.settings.declared import DECLARED, Settings
 from domainbed_daerm.settings.job import Job
 from domainbed_daerm.settings.validation import validated
@@ -78,23 +80,35 @@ def test_the_public_surface_is_the_documented_one():
         assert f"`{command}`" in section
 
 
-def settings_row(name):
-    def shown(value):
-        return "null" if value is None else str(value).lower()
+def test_the_reference_has_every_name_with_its_parameters():
+    page = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    assert [name for name in domainbed_daerm.__all__ if not re.search(rf"`{name}[(`]", page)] == []
+    for of_model, name, listed in re.findall(r"`(model\.)?(\w+)\((.*?)\)`", page):
+        if name != "help":
+            parameters = inspect.signature(getattr(Model if of_model else domainbed_daerm, name)).parameters
+            assert re.findall(r"\w+", listed) == [parameter for parameter in parameters if parameter != "self"]
 
+
+def settings_rows(name):
+    """The setting's row in its own table and, if its default varies, that in the table of defaults."""
     setting = DECLARED[name]
-    general = {"small": setting.default_for(pretrained=False)} if setting.small is not ... else {}
-    tables = {"small DA": DAERM.small_defaults, "plus": DAERMPlus.defaults, "small plus": DAERMPlus.small_defaults}
-    tables |= {"match": DAMatch.defaults, "small match": DAMatch.small_defaults}
-    others = general | {label: table[name] for label, table in tables.items() if name in table}
-    default = "; ".join([shown(setting.default), *(f"{label}: {shown(value)}" for label, value in others.items())])
-    return f"| `{name}` | {default} | {setting.in_words()} | {setting.meaning} | {setting.source} |"
+    defaults = [
+        algorithm.default_hparams(pretrained)[name]
+        for pretrained in (True, False)
+        for algorithm in (DAERM, DAERMPlus, DAMatch)
+    ]
+    shown = ["null" if value is None else str(value).lower() for value in defaults]
+    varies = len(set(shown)) > 1
+    default = "[varies](#defaults-that-vary)" if varies else shown[0]
+    yield f"| `{name}` | {default} | {setting.in_words()} | {setting.meaning} | {setting.source} |"
+    if varies:
+        yield f"| `{name}` | {' | '.join(shown)} |"
 
 
 def test_the_settings_page_follows_the_declarations():
     """After a change to a declaration, paste the row that this asks for."""
     lines = (ROOT / "docs/settings.md").read_text(encoding="utf-8").splitlines()
-    assert [row for row in map(settings_row, DECLARED) if row not in lines] == []
+    assert [row for name in DECLARED for row in settings_rows(name) if row not in lines] == []
 
 
 def anchors_of(page):
