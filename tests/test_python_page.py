@@ -1,13 +1,16 @@
-"""Runs the examples of docs/python.md, one after the other, as a reader would."""
+"""Runs the examples of the README and of docs/python.md, one after the other, as a reader would."""
 
 import re
 
 import numpy as np
 import pandas as pd
+import pytest
 from helpers import ROOT
 
 
-def test_the_examples_run_and_agree(tmp_path, monkeypatch):
+@pytest.fixture
+def ill(tmp_path, monkeypatch):
+    """Writes a heart.csv, and gives its labels."""
     rng = np.random.default_rng(0)
     ill = rng.integers(2, size=240)
     table = pd.DataFrame({"age": rng.normal(45 + 20 * ill, 4).round(), "chol": rng.normal(240, 50, 240).round()})
@@ -16,12 +19,22 @@ def test_the_examples_run_and_agree(tmp_path, monkeypatch):
     table["hospital"] = np.repeat(["cleveland", "hungarian", "va"], 80)
     table.to_csv(tmp_path / "heart.csv", index=False)
     monkeypatch.chdir(tmp_path)
+    return ill
 
-    page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
+
+def names_after(page):
     names = {}
-    for example in re.findall(r"```python\n(.*?)```", page, re.S):
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S):
         exec(example.replace("steps=201", "steps=31, hparams={'proto_steps': 5}"), names)
+    return names
 
+
+def test_the_readme_classifies_the_new_site(ill):
+    assert (names_after("README.md")["labels"] == ill[160:]).mean() > 0.9
+
+
+def test_the_examples_run_and_agree(ill):
+    names = names_after("docs/python.md")
     assert (names["labels"] == ill[160:]).mean() > 0.9
     np.testing.assert_allclose(names["logits"].detach().softmax(1), names["probabilities"], atol=1e-5)
     assert names["results"]["test_score"].min() > 0.9
