@@ -99,7 +99,12 @@ class Settings:
 
     # Our changes to the paper's method.
     proto_standardize: bool | None = _adaptive(None, "Centre and scale prototypes; null: if `proto_scale` is set.")
-    proto_scale: float | None = _adaptive(None, "Their spread after that; null: 1; 0 is a control.", small=2.0, ge=0)
+    proto_scale: float | None = _adaptive(
+        None,
+        "Spread of standardised prototypes; null: 1, if they are standardised; 0: they have no effect.",
+        small=2.0,
+        ge=0,
+    )
     proto_sketch: float = _adaptive(0.0, "Weight of a fixed projection of the inputs beside Φ.", ge=0)
     proto_on_inputs: bool = _adaptive(False, "With no pretrained backbone, Φ projects the inputs themselves.")
     proto_gain: bool = _adaptive(False, "The prototype also scales the bottleneck.")
@@ -120,7 +125,7 @@ class Settings:
     backbone: str | None = _any_job(None, "A timm or transformers model, in place of the usual network.")
     backbone_weights: str | None = _any_job(None, "A local file with that model's weights.")
     backbone_config: dict | None = _any_job(None, "What its publisher says; null: look it up.")  # noqa: RUF009
-    image_size: int | None = _any_job(None, "Side to which your images are resized; null: by size.", ge=8, le=1024)
+    image_size: int | None = _any_job(None, "Side to which image files are resized; null: by size.", ge=8, le=1024)
     normalise_all: bool = _any_job(True, "Normalise all images for a pretrained network; false: only large RGB ones.")
     standardize: bool | None = _any_job(None, "Give each column of vectors mean 0 and deviation 1; null: if needed.")
     digits_as_images: bool = _any_job(False, "RotatedDigits as 28x28 images, not vectors.")
