@@ -75,10 +75,10 @@ def trained_peers(splits: Splits, classes: int) -> dict[str, Adapt]:
         return lambda support: _predictor(classifier, StandardScaler().fit(_joined(support)).transform, classes)
 
     def coral(support: Support) -> Predict:
-        source, y = pooled.training_rows()
         target = pooled_scaler.transform(_joined(support))
         if len(target) <= 2:  # skada's shrinkage is then zero, and its covariance singular
-            return _predictor(logistic, pooled_scaler.transform, classes)
+            return same_for_all_sites(logistic)(support)
+        source, y = pooled.training_rows()
         sample_domain = np.repeat([1, -1], [len(source), len(target)])  # skada gives targets negative numbers
         aligned = CORALAdapter().fit_transform(np.concatenate([source, target]), sample_domain=sample_domain)
         classifier = copy.deepcopy(logistic).fit(aligned[: len(source)], y)

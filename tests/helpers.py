@@ -2,6 +2,9 @@
 
 import json
 import os
+import re
+import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -24,7 +27,7 @@ CHECKOUT = Path(os.environ.get("DOMAINBED_DIR") or "~/DomainBed").expanduser()
 ROOT = Path(__file__).parent.parent
 TINY = {"mlp_width": 32, "mlp_depth": 3, "mlp_dropout": 0.0, "bottleneck_dim": 32, "lr": 0.01, "batch_size": 16}
 TINY |= {"proto_steps": 5, "proto_lr": 0.001, "proto_scale": 1}
-# What docs/settings.md gives for the paper's model on a network that is trained from scratch.
+# What docs/upgrading.md gives for the paper's model on a network that is trained from scratch.
 UNMENDED = {"centred_scale": None, "proto_sketch": 0, "virtual_domains": 0, "proto_redraw": 0, "weight_average": False}
 
 
@@ -108,6 +111,23 @@ class Operations(TorchDispatchMode):
         if not operation.is_view:
             self.names.append(operation.__name__)
         return operation(*args, **(kwargs or {}))
+
+
+def code_blocks(page, language="python"):
+    """The examples in this language on a page, whose path starts at the repository's root."""
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
+
+
+def python(*arguments, cwd=None, **environment):
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env={**os.environ, **environment},
+    )
+    assert result.returncode == 0, result.stderr
+    return result
 
 
 def wait_for(condition, seconds=120):

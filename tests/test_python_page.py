@@ -1,11 +1,9 @@
 """Runs the examples of the README and of docs/python.md, one after the other, as a reader would."""
 
-import re
-
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT
+from helpers import code_blocks
 
 
 @pytest.fixture
@@ -24,7 +22,7 @@ def ill(tmp_path, monkeypatch):
 
 def names_after(page):
     names = {}
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S):
+    for example in code_blocks(page):
         exec(example.replace("steps=201", "steps=31, hparams={'proto_steps': 5}"), names)
     return names
 

@@ -4,12 +4,11 @@ import csv
 import json
 import re
 import shlex
-import subprocess
 
 import pytest
 import timm
 import torch
-from helpers import ROOT, image_tree
+from helpers import code_blocks, image_tree, python
 from safetensors.torch import save_file
 
 SMALLER = {
@@ -36,13 +35,11 @@ def follow(daerm, tmp_path, monkeypatch):
             return daerm(*words)
         if program == "export":  # the `domainbed` fixture has set PYTHONPATH
             return ""
-        finished = subprocess.run([program, *words], capture_output=True, text=True)
-        assert finished.returncode == 0, finished.stdout + finished.stderr
-        return finished.stdout
+        assert program == "python"
+        return python(*words).stdout
 
     def follow_page(name):
-        page = (ROOT / "docs" / name).read_text(encoding="utf-8")
-        commands = "".join(re.findall(r"```sh\n(.*?)```", page, re.S)).replace("\\\n", "")
+        commands = "".join(code_blocks(f"docs/{name}", "sh")).replace("\\\n", "")
         for usual, smaller in SMALLER.items():
             commands = commands.replace(usual, smaller)
         return "".join(run(line) for line in commands.splitlines())

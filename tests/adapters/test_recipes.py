@@ -1,16 +1,15 @@
 """The values of `calibrate`, and adapters that users register."""
 
-import re
 import sys
 
 import pytest
 import torch
-from helpers import ROOT, TINY, flipping_domains, save_npz
+from helpers import TINY, code_blocks, flipping_domains, save_npz
 
 from domainbed_daerm import Adapter, DaermError, load, register_adapter
 from domainbed_daerm.adapters.registry import adapters_named
 
-EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/adapting.md").read_text(encoding="utf-8"), re.S)
+EXAMPLES = code_blocks("docs/adapting.md")
 EXAMPLE = next(example for example in EXAMPLES if "register_adapter" in example)
 
 

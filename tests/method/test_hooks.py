@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, TINY, assert_same_tensors, flipping_domains, prepared, records_of, save_npz
+from helpers import ROOT, TINY, assert_same_tensors, code_blocks, flipping_domains, prepared, records_of, save_npz
 from torch import nn
 
 from domainbed_daerm import DAERM, ERM, DAMatch, load, register_algorithm
@@ -18,7 +18,7 @@ from domainbed_daerm.training.run_folder import RunFolder
 
 DOMAINS = flipping_domains([0, 0, 1, 0], size=300)
 BATCHES = [(x[:16], y[:16]) for x, y in (domain.tensors for domain in DOMAINS[1:])]
-EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(encoding="utf-8"), re.S)
+EXAMPLES = code_blocks("docs/extending.md")
 
 
 class CosineHead(nn.Linear):

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, TINY, flipping_domains, records_of, save_npz
+from helpers import TINY, code_blocks, flipping_domains, records_of, save_npz
 
 import domainbed_daerm
 from domainbed_daerm import DAERM, DaermError, DAERMPlus, Setting, load, register_algorithm
@@ -18,7 +18,7 @@ from domainbed_daerm.method.algorithms import registry
 from domainbed_daerm.storage.home import cache_folder
 
 DOMAINS = flipping_domains([0, 1, 0, 1])
-EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(encoding="utf-8"), re.S)[1]
+EXAMPLE = code_blocks("docs/extending.md")[0]
 
 
 def numbers(run):

@@ -1,29 +1,14 @@
 import importlib
 import json
-import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
-from helpers import ADAPTIVE, ALGORITHMS, TINY, flipping_domains, image_tree, records_of, save_npz
+from helpers import ADAPTIVE, ALGORITHMS, TINY, flipping_domains, image_tree, python, records_of, save_npz
 
 from domainbed_daerm import register
 from domainbed_daerm.core.seeding import seed_of
 from domainbed_daerm.data.splits import holdout
-
-
-def python(*arguments, cwd=None, **environment):
-    result = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        cwd=cwd,
-        env={**os.environ, **environment},
-    )
-    assert result.returncode == 0, result.stderr
-    return result
 
 
 @pytest.mark.parametrize("disabled, finders", [("", 1), ("1", 0)])
