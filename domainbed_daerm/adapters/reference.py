@@ -72,10 +72,19 @@ def fit_class_means(x: Tensor, labels: Tensor, domains: Tensor, classes: int) ->
     labels = labels.cpu().long()
     domain_names, domains = domains.cpu().unique(return_inverse=True)
 
-    offsets = points.new_zeros(len(domain_names), points.shape[1])
+    # A round needs only these means and shares, so it does not pass over the points again.
+    domain_count = len(domain_names)
+    plain_class_means = _means_by(labels, classes, points)
+    plain_domain_means = _means_by(domains, domain_count, points)
+    counts = torch.bincount(labels * domain_count + domains, minlength=classes * domain_count)
+    counts = counts.reshape(classes, domain_count).double()
+    domain_mix_of_class = counts / counts.sum(1, keepdim=True).clamp(min=1)
+    class_mix_of_domain = (counts / counts.sum(0)).T
+
+    offsets = torch.zeros_like(plain_domain_means)
     for _ in range(_FITTING_ROUNDS):
-        class_means = _means_by(labels, classes, points - offsets[domains])
-        offsets = _means_by(domains, len(domain_names), points - class_means[labels])
+        class_means = plain_class_means - domain_mix_of_class @ offsets
+        offsets = plain_domain_means - class_mix_of_domain @ class_means
         offsets -= offsets.mean(0)
 
     unexplained = float((points - class_means[labels] - offsets[domains]).square().mean())
