@@ -48,6 +48,7 @@ def progress(items: Iterable[Any] | None, label: str, *, show: bool = True, **op
     return tqdm(
         items,
         desc=label,
+        miniters=1,  # or after a quick stretch, as when work resumes, tqdm would wait for as many items again
         disable=_silenced or _is_hidden.get() or not show,
         mininterval=seconds_between_redraws,
         maxinterval=60,
