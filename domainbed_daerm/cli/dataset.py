@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ..core.errors import DaermError, few, warn
 from ..storage import catalog
-from .common import DATA_HELP, add_reading, path
+from .common import DATA_HELP, add_reading, path, positive
 
 if TYPE_CHECKING:
     from ..data.domains import Dataset
@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = actions.add_parser("add", help="check DATA, and remember where it lies")
     add.add_argument("name", metavar="NAME")
     add.add_argument("data", type=path, metavar="DATA", help=DATA_HELP.replace(", or a dataset's name", ""))
+    add.add_argument("--checkpoint_freq", type=positive, help="make DomainBed's jobs evaluate every this many steps")
     add_reading(add)
 
     show = actions.add_parser("show", help="print the domains, classes, counts and splits, and anything suspect")
@@ -93,7 +94,7 @@ def _add(args: argparse.Namespace) -> None:
         domains=dataset.names,
         small=not is_large(dataset.input_shape),
         steps=dataset.steps,
-        checkpoint_freq=dataset.checkpoint_freq,
+        checkpoint_freq=args.checkpoint_freq or dataset.checkpoint_freq,
         skipped=dataset.skipped,
         classes=dataset.classes,
         reading=reading,

@@ -30,6 +30,7 @@ from ..method.steps import Minibatches
 from ..settings.declared import DECLARED
 from .environments import AdaptsToEnvironments, Environment
 from .fit import misfit
+from .gathering import gatherer_for
 from .loaders import Batches, stored_domain
 from .script import given_hparams, in_stock_script, stop_if_folder_was_deleted
 
@@ -131,6 +132,7 @@ def _on_new_loader(call: Call, arguments: Arguments) -> None:
     arguments["num_workers"] = workers
     loader._daerm_split = split
     loader._daerm_batches = None
+    loader._daerm_gatherer = None
 
     domain = stored_domain(split)
     if domain:
@@ -139,6 +141,10 @@ def _on_new_loader(call: Call, arguments: Arguments) -> None:
         arguments["num_workers"] = 0  # DomainBed's own loader is never read
     elif given_hparams().get("fast") and not hasattr(getattr(split, "underlying_dataset", None), "tensors"):
         warn("`fast` does not know how this dataset reads its images, so it keeps its own loader.")
+    else:
+        loader._daerm_gatherer = gatherer_for(split)
+        if loader._daerm_gatherer:
+            arguments["dataset"] = range(len(split))
     call()
 
     environment = environment_of(loader)
@@ -156,7 +162,10 @@ def _capped(workers: int) -> int:
 
 
 def _on_iteration(call: Call, arguments: Arguments) -> Iterator[Any]:
-    return iter(arguments["self"]._daerm_batches or call())
+    loader = arguments["self"]
+    if loader._daerm_gatherer:
+        return map(loader._daerm_gatherer, call())
+    return iter(loader._daerm_batches or call())
 
 
 def _on_new_training_loader(call: Call, arguments: Arguments) -> None:

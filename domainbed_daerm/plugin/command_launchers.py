@@ -11,14 +11,14 @@ PRUNE_VARIABLE = "DAERM_PRUNE"
 Launcher = Callable[[list[str]], None]  # it gets a shell command for each job
 
 
-def extend(module: ModuleType, register: Callable[[], None]) -> None:
+def extend(module: ModuleType, preload: Callable[[], None]) -> None:
     """Add `parallel` and `slurm` to DomainBed's `command_launchers`. A fork's own launcher of either name stays.
 
-    `register` imports DomainBed with the plugin in it, which `parallel` does once for all jobs.
+    `preload` imports DomainBed with the plugin in it, which `parallel` does once for all jobs.
     """
     registry = _Registry(module.REGISTRY)
     for name in ("parallel", "slurm"):
-        registry.setdefault(name, functools.partial(_launch, name, register))
+        registry.setdefault(name, functools.partial(_launch, name, preload))
     vars(module)["REGISTRY"] = registry
 
 
@@ -52,7 +52,7 @@ def _pruning_selection() -> str | None:
     return selection
 
 
-def _launch(launcher: str, register: Callable[[], None], lines: list[str]) -> None:
+def _launch(launcher: str, preload: Callable[[], None], lines: list[str]) -> None:
     # These are imported late, because a sweep that uses another launcher never needs them.
     from ..launchers.launching import launch
     from .pruning import launch_pruned
@@ -60,8 +60,8 @@ def _launch(launcher: str, register: Callable[[], None], lines: list[str]) -> No
 
     selection = _pruning_selection()
     if selection:
-        launch_pruned(launcher, selection, lines, preload=register)
+        launch_pruned(launcher, selection, lines, preload)
         return
     jobs = sized_commands(lines)
     needs_domainbed = any(job.is_domainbed_training for job in jobs)
-    launch(launcher, jobs, preload=register if needs_domainbed else None)
+    launch(launcher, jobs, preload=preload if needs_domainbed else None)

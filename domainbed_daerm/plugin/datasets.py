@@ -127,7 +127,8 @@ class DomainView(torch.utils.data.Dataset):
         # DomainBed fetches items one at a time. Reading each anew would be most of a small network's step.
         self.rows = None
         if not isinstance(domain.inputs, ImageFiles) and np.prod(dataset.input_shape) <= _SMALL_INPUT:
-            self.rows = domain.inputs.read(np.arange(len(domain))).unbind()
+            self.daerm_inputs = domain.inputs.read(np.arange(len(domain))).contiguous()
+            self.rows = self.daerm_inputs.unbind()
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -63,18 +63,18 @@ def why_unfit(package: Path) -> str | None:
     return None
 
 
-@functools.cache
 def words(package: Path, *modules: str) -> set[str]:
     """The string literals in these modules, among which are the names of the checkout's own settings."""
-    strings = set()
-    for module in modules:
-        tree = _parsed(package, module)
-        if tree is None:
-            continue
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Constant) and isinstance(node.value, str):
-                strings.add(node.value)
-    return strings
+    return {word for module in modules for word in _words_of(package, module)}
+
+
+@functools.cache
+def _words_of(package: Path, module: str) -> set[str]:
+    tree = _parsed(package, module)
+    if tree is None:
+        return set()
+    constants = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+    return {constant for constant in constants if isinstance(constant, str)}
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..core.errors import DaermError
 from . import command_launchers
-from .fit import NEEDS, imported_package, misfit, why_unfit
+from .fit import NEEDS, imported_package, misfit, why_unfit, words
 
 
 def register() -> None:
@@ -46,6 +46,12 @@ def register() -> None:
         raise DaermError(f"DomainBed needs {error.name}. Install this package's [domainbed] extra.") from error
 
 
+def prepare_for_jobs() -> None:
+    """Do what every job would repeat, in the process from which the `parallel` launcher forks them."""
+    register()
+    words(imported_package(), *NEEDS)
+
+
 def extend(module: ModuleType) -> None:
     """Add the plugin's part to one of DomainBed's modules, which has just been imported."""
     # The module is marked with its spec, because a reload wipes our changes and brings a new spec.
@@ -67,7 +73,7 @@ def extend(module: ModuleType) -> None:
     # The bridge extends the modules of `lib`, and each other one is extended by our module of the same name.
     # Ours is imported only now, so that a process pays only for the parts of DomainBed that it uses.
     if name == "command_launchers":
-        command_launchers.extend(module, register)
+        command_launchers.extend(module, prepare_for_jobs)
     else:
         our_name = "bridge" if name.startswith("lib.") else name
         import_module(f".{our_name}", __package__).extend(module)
