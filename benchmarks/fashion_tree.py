@@ -1,31 +1,36 @@
-"""Writes Fashion-MNIST as a class/image folder, for `daerm longtail`, or as vectors, for ablations.py."""
+"""Writes the training images of Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017) as a class/image folder."""
 
 import argparse
+import gzip
+import sys
 from pathlib import Path
 
 import numpy as np
-from common import FASHION_DIR, as_vectors, fashion_mnist
 from PIL import Image
 
 from domainbed_daerm.core.progress import progress
 
+FASHION_DIR = Path("/usr/share/datasets/fashion-mnist")  # where Debian's dataset-fashion-mnist puts it
+COUNT = 40_000  # The other 20,000 were used to choose defaults, so they stay out.
+
+
+def read_idx(path: Path, header_bytes: int) -> np.ndarray:
+    """The bytes of a gzipped idx file that follow its header."""
+    try:
+        return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header_bytes)
+    except OSError as error:
+        sys.exit(f"{error}. Give the folder with Fashion-MNIST's gzipped idx files in --fashion_dir.")
+
 
 def main() -> None:
+    """Write the folder."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output_dir", type=Path, help="a folder, or an .npz")
-    parser.add_argument("--poses", type=int, choices=(1, 2, 4, 8), default=1, help="turn and mirror, for more classes")
+    parser.add_argument("output_dir", type=Path)
     parser.add_argument("--fashion_dir", type=Path, default=FASHION_DIR)
     args = parser.parse_args()
-    images, labels = fashion_mnist(args.fashion_dir)
-    for pose in range(1, args.poses):  # each garment in each pose is a class of its own
-        own = slice(pose, None, args.poses)
-        images[own], labels[own] = (
-            np.rot90(images[own, :, :: 1 if pose < 4 else -1].copy(), pose, (1, 2)),
-            labels[own] + 10 * pose,
-        )
-    if args.output_dir.suffix == ".npz":
-        np.savez(args.output_dir, x=as_vectors(images), y=labels)
-        return
+
+    images = read_idx(args.fashion_dir / "train-images-idx3-ubyte.gz", header_bytes=16).reshape(-1, 28, 28)
+    labels = read_idx(args.fashion_dir / "train-labels-idx1-ubyte.gz", header_bytes=8)[:COUNT]
     for label in set(labels):
         (args.output_dir / str(label)).mkdir(parents=True, exist_ok=True)
     for number, label in enumerate(progress(labels, "Images")):

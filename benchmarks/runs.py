@@ -25,15 +25,12 @@ class Work:
     ----------
     held_out
         For each trial, the test domains of each of its runs.
-    thin
-        A costly algorithm gets only one in so many of a trial's runs.
     """
 
     data: str
     held_out: list[list[list[int]]]
     steps: int = 501
     batch_size: int = 64
-    thin: int = 1
 
     def job(self, folder: Path, algorithm: str, trial: int, envs: list[int], label: str = "", **hparams: Any) -> Job:
         """One run. Its folder is named after `label`, or else after the algorithm."""
@@ -61,10 +58,10 @@ def _work_on(file: str) -> Work:
     domains = len(open_dataset(file, Settings()).domains)
     if domains <= 6:
         singles = [[env] for env in range(domains)]
-        return Work(file, [singles] * TRIALS, thin=domains)
+        return Work(file, [singles] * TRIALS)
     groups = [list(range(first, domains, GROUPS)) for first in range(GROUPS)]
     if domains <= 12:
-        return Work(file, [groups] * TRIALS, batch_size=32, thin=GROUPS)
+        return Work(file, [groups] * TRIALS, batch_size=32)
     return Work(file, [[groups[trial]] for trial in range(TRIALS)], steps=1001, batch_size=8)
 
 
