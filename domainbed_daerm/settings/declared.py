@@ -38,7 +38,7 @@ class Settings:
     # Settings that DomainBed's random search draws.
     lr: float = _searched(
         5e-5,
-        "Main learning rate.",
+        "The learning rate of the main phase.",
         gt=0,
         draw=_log_uniform(10, -5, -3.5),
         small=1e-3,
@@ -46,7 +46,7 @@ class Settings:
     )
     batch_size: int = _searched(
         32,
-        "Inputs per domain in a main step.",
+        "The number of inputs from each domain in a main step.",
         ge=1,
         draw=_log_uniform(2, 3, 5.5, int),
         small=64,
@@ -54,89 +54,135 @@ class Settings:
     )
     weight_decay: float = _searched(
         0.0,
-        "Weight decay of the main phase.",
+        "The weight decay of the main phase.",
         ge=0,
         draw=_log_uniform(10, -6, -2),
         small_draw=lambda rng: 0.0,
     )
     resnet_dropout: float = _searched(
         0.0,
-        "Dropout on a backbone.",
+        "The dropout on a pretrained backbone's features.",
         ge=0,
         lt=1,
         draw=lambda rng: rng.choice([0, 0.1, 0.5]),
     )
-    mmd_gamma: float = _searched(1.0, "Weight of the MMD or CORAL penalty.", ge=0, draw=_log_uniform(10, -1, 1))
+    mmd_gamma: float = _searched(1.0, "The weight of the MMD or CORAL penalty.", ge=0, draw=_log_uniform(10, -1, 1))
 
     # DomainBed's other settings.
     class_balanced: bool = _shared(False, "Draw every class equally often.")
     data_augmentation: bool = _shared(True, "Augment large training images.")
     freeze_bn: bool = _shared(True, "Keep a pretrained backbone's batch-norm statistics.", source="A")
-    nonlinear_classifier: bool = _shared(False, "Three layers in place of the last.")
-    mlp_width: int = _shared(256, "Width of the network for vectors.", ge=1)
-    mlp_depth: int = _shared(3, "Its number of layers; 1: a linear probe.", ge=1)
-    mlp_dropout: float = _shared(0.0, "Its dropout.", ge=0, lt=1)
+    nonlinear_classifier: bool = _shared(False, "Use three layers in place of the last linear one.")
+    mlp_width: int = _shared(256, "The width of the network for vectors.", ge=1)
+    mlp_depth: int = _shared(3, "The number of layers of the network for vectors. With 1, ERM is a linear probe.", ge=1)
+    mlp_dropout: float = _shared(0.0, "The dropout of the network for vectors.", ge=0, lt=1)
 
     # The prototypes, and how they are pretrained (Algorithm 1).
-    proto_steps: int = _adaptive(1000, "Pretraining steps.", small=300, ge=0, source="A")
-    proto_domains: int = _adaptive(4, "Domains per pretraining step, or all if fewer.", ge=2, source="A")
-    proto_batch_size: int = _adaptive(32, "Inputs per domain in a pretraining step.", ge=2, source="A")
-    proto_support_frac: float = _adaptive(0.5, "Share of those that builds the prototype.", gt=0, lt=1, source="A")
-    proto_lr: float = _adaptive(1e-6, "Pretraining learning rate.", small=1e-3, gt=0, source="A")
-    proto_weight_decay: float = _adaptive(1e-5, "Pretraining weight decay.", ge=0, source="A")
-    proto_dim: int | None = _adaptive(1024, "Prototype size; null: backbone width / 4.", small=None, ge=1, source="P")
-    proto_points: int = _adaptive(200, "Most inputs averaged into a prototype.", small=500, ge=1, source="P")
-    proto_augmented: bool = _adaptive(False, "Let DomainBed's own datasets augment those inputs.")
+    proto_steps: int = _adaptive(1000, "The number of pretraining steps.", small=300, ge=0, source="A")
+    proto_domains: int = _adaptive(4, "The most domains in a pretraining step.", ge=2, source="A")
+    proto_batch_size: int = _adaptive(
+        32, "The number of inputs from each domain in a pretraining step.", ge=2, source="A"
+    )
+    proto_support_frac: float = _adaptive(
+        0.5, "The share of a pretraining step's inputs that builds the prototypes.", gt=0, lt=1, source="A"
+    )
+    proto_lr: float = _adaptive(1e-6, "The learning rate of pretraining.", small=1e-3, gt=0, source="A")
+    proto_weight_decay: float = _adaptive(1e-5, "The weight decay of pretraining.", ge=0, source="A")
+    proto_dim: int | None = _adaptive(
+        1024,
+        "The length of a prototype. With null, it is a quarter of the backbone's width.",
+        small=None,
+        ge=1,
+        source="P",
+    )
+    proto_points: int = _adaptive(200, "The most inputs of a domain that are adapted to.", small=500, ge=1, source="P")
+    proto_augmented: bool = _adaptive(False, "Let DomainBed's own datasets augment the inputs that are adapted to.")
     proto_mixup: bool = _adaptive(True, "Add blends of two domains to each pretraining step.", source="P")
-    proto_blends: float = _adaptive(1.0, "How many, for each real domain.", small=0.5, gt=0, le=1, source="P")
+    proto_blends: float = _adaptive(
+        1.0, "The number of blends in a pretraining step, for each real domain.", small=0.5, gt=0, le=1, source="P"
+    )
     proto_source: Literal["prototype", "softmax", "mean", "random", "none"] = _adaptive(
-        "prototype", "The rows of the paper's Table 3.", source="P"
+        "prototype", "How a domain is embedded. The values are the rows of the paper's Table 3.", source="P"
     )
 
     # The network that takes an input and a prototype (Algorithm 2).
-    feature_dim: int | None = _adaptive(1024, "Linear layer on the features; null: none.", small=None, ge=1, source="P")
-    bottleneck_dim: int = _adaptive(1024, "Width of the layer that joins the two.", small=512, ge=1, source="P")
+    feature_dim: int | None = _adaptive(
+        1024, "The width of a linear layer after the backbone. With null, there is none.", small=None, ge=1, source="P"
+    )
+    bottleneck_dim: int = _adaptive(
+        1024, "The width of the layer that joins the features and the prototype.", small=512, ge=1, source="P"
+    )
 
     # Our changes to the paper's method.
-    proto_standardize: bool | None = _adaptive(None, "Centre and scale prototypes; null: if `proto_scale` is set.")
+    proto_standardize: bool | None = _adaptive(
+        None, "Centre and scale the prototypes. With null, that is done if `proto_scale` is set."
+    )
     proto_scale: float | None = _adaptive(
         None,
-        "Spread of standardised prototypes; null: 1, if they are standardised; 0: they have no effect.",
+        "The spread of standardised prototypes, which is 1 with null. With 0, prototypes have no effect.",
         small=2.0,
         ge=0,
     )
-    proto_sketch: float = _adaptive(0.0, "Weight of a fixed projection of the inputs beside Φ.", ge=0)
-    proto_on_inputs: bool = _adaptive(False, "With no pretrained backbone, Φ projects the inputs themselves.")
-    proto_gain: bool = _adaptive(False, "The prototype also scales the bottleneck.")
-    proto_redraw: int = _adaptive(0, "Rebuild prototypes from this many points each step; 0: never.", ge=0)
-    centred_scale: float | None = _adaptive(None, "Centre and scale the features; null: neither.", gt=0)
-    virtual_domains: float = _adaptive(0.0, "Chance that a main step blends two domains.", ge=0, le=1)
-    weight_average: bool = _adaptive(False, "Predict with a running mean of weights.")
-    average_power: int = _adaptive(3, "In it, step t counts as t to this power; 0: all alike.", ge=0)
+    proto_sketch: float = _adaptive(
+        0.0, "The weight of a fixed projection of the inputs that joins the embedding Φ.", ge=0
+    )
+    proto_on_inputs: bool = _adaptive(
+        False, "If no backbone is pretrained, let the embedding Φ project the inputs themselves."
+    )
+    proto_gain: bool = _adaptive(False, "Let the prototype scale the bottleneck, as well as shift it.")
+    proto_redraw: int = _adaptive(
+        0, "Rebuild each prototype from this many inputs in every main step. With 0, they stay fixed.", ge=0
+    )
+    centred_scale: float | None = _adaptive(
+        None, "Centre the features and multiply them by this. With null, neither is done.", gt=0
+    )
+    virtual_domains: float = _adaptive(0.0, "The chance that a main step blends two domains.", ge=0, le=1)
+    weight_average: bool = _adaptive(False, "Predict with a running mean of the weights.")
+    average_power: int = _adaptive(3, "In the mean of the weights, step t counts as t to this power.", ge=0)
     calibrate: str = _adaptive("none", "Fit the network to each domain: none, both, auto, or adapters joined by +.")
-    class_mix: Literal["support", "training"] = _adaptive("support", "Whose class mix the inputs to come will have.")
+    class_mix: Literal["support", "training"] = _adaptive(
+        "support", "Whether later inputs will have the class mix of the support or of the training data."
+    )
 
     # How our algorithms are run.
-    bf16: bool | None = _adaptive(None, "Run the networks in bfloat16; null: with `fast`, if the GPU has it.")
+    bf16: bool | None = _adaptive(
+        None, "Run the networks in bfloat16. With null, `fast` does that on a GPU that has it."
+    )
     torch_compile: bool = _adaptive(False, "Train through torch.compile.")
 
     # The inputs and the backbone, for every algorithm of a job.
-    fast: bool = _any_job(False, "Decode images once, augment on the device, and run the backbone well.")
+    fast: bool = _any_job(
+        False, "Decode images once, augment them on the device, and run the backbone in fewer kernels."
+    )
     backbone: str | None = _any_job(None, "A timm or transformers model, in place of the usual network.")
-    backbone_weights: str | None = _any_job(None, "A local file with that model's weights.")
-    backbone_config: dict | None = _any_job(None, "What its publisher says; null: look it up.")  # noqa: RUF009
-    image_size: int | None = _any_job(None, "Side to which image files are resized; null: by size.", ge=8, le=1024)
-    normalise_all: bool = _any_job(True, "Normalise all images for a pretrained network; false: only large RGB ones.")
-    standardize: bool | None = _any_job(None, "Give each column of vectors mean 0 and deviation 1; null: if needed.")
-    digits_as_images: bool = _any_job(False, "RotatedDigits as 28x28 images, not vectors.")
-    eval_train_points: int | None = _any_job(None, "Score only this many of a training `in` split; null: all.", ge=1)
+    backbone_weights: str | None = _any_job(None, "A local file with the weights of `backbone`.")
+    backbone_config: dict | None = _any_job(  # noqa: RUF009
+        None, "The publisher's description of `backbone`. With null, it is looked up."
+    )
+    image_size: int | None = _any_job(
+        None, "The side to which image files are resized. With null, it follows from their size.", ge=8, le=1024
+    )
+    normalise_all: bool = _any_job(
+        True, "Normalise all images for a pretrained network. With false, only large colour images are."
+    )
+    standardize: bool | None = _any_job(
+        None, "Give each column of vectors mean 0 and deviation 1. With null, that is done if they need it."
+    )
+    digits_as_images: bool = _any_job(False, "Give RotatedDigits as 28x28 images, and not as vectors.")
+    eval_train_points: int | None = _any_job(
+        None, "Score only this many inputs of a training domain's `in` split. With null, all are scored.", ge=1
+    )
 
     # The built-in loop.
-    optimizer: Literal["adam", "sgd"] = _loop("adam", "Optimiser of both phases.")
-    momentum: float = _loop(0.9, "SGD's momentum.", ge=0, lt=1)
-    lr_schedule: Literal["constant", "cosine", "step"] = _loop("constant", "`step` divides by 10 after each third.")
-    warmup_frac: float = _loop(0.0, "Share of a phase spent warming up.", ge=0, lt=1)
-    domains_per_step: int | None = _loop(None, "Domains drawn per main step; null: all.", ge=1)
+    optimizer: Literal["adam", "sgd"] = _loop("adam", "The optimiser of both phases.")
+    momentum: float = _loop(0.9, "The momentum of SGD.", ge=0, lt=1)
+    lr_schedule: Literal["constant", "cosine", "step"] = _loop(
+        "constant", "How the learning rate falls. `step` divides it by 10 after each third of a phase."
+    )
+    warmup_frac: float = _loop(0.0, "The share of a phase in which the learning rate warms up.", ge=0, lt=1)
+    domains_per_step: int | None = _loop(
+        None, "The number of domains that a main step draws. With null, it takes them all.", ge=1
+    )
 
     @property
     def spread(self) -> float | None:
