@@ -52,12 +52,15 @@ def test_the_tutorial_on_sites_ends_with_right_predictions_and_an_export(follow,
     printed = follow("tutorial-sites.md")
 
     assert "Gain over the baseline" in printed
+    assert "Read 30 inputs.\n  1 domain:" in printed  # evaluate names no shape, since the model has its own
     with open("predictions.csv", encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
     assert len(rows) == 30
     assert all(row["label"] in row["path"] for row in rows)
-    network = torch.export.load("dslr.pt2").module()
-    assert network(torch.zeros(3, 3, 32, 32)).shape == (3, 2)
+    names = {}
+    exec(code_blocks("docs/tutorial-sites.md")[0], names)
+    assert names["label"] == names["path"].parent.name
+    assert names["network"](torch.zeros(3, 3, 32, 32)).shape == (3, 2)
 
 
 def test_the_tutorial_on_sweeps_ends_with_a_table_of_every_row(follow, domainbed, tmp_path):

@@ -51,6 +51,8 @@ class Recipe:
     def described(self) -> str:
         """The choice in words."""
         parts = [_with_strength("offset step", self.offset), _with_strength("class step", self.classes)]
+        if not self.offset:
+            parts.reverse()  # or its "no" would seem to deny all that follows
         if not self.one_class_prototype:
             parts.append("no prototype for a support of one class")
         return f"{', '.join(parts)}, and a temperature of {self.temperature:.2g}"

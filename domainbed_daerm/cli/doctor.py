@@ -16,6 +16,8 @@ from ..plugin.checkout import find_checkout
 from ..plugin.fit import why_unfit
 from ..storage.home import cache_folder
 
+_ONLY_FOR_SWEEPS = "Only DomainBed's sweeps need this; `daerm compare`, `train` and `predict` work without it."
+
 
 class Finding(NamedTuple):
     """One line of the command's output. Only a "FAIL" makes the command fail."""
@@ -83,7 +85,7 @@ def _is_this_environment(python: str) -> bool:
 def _domainbed() -> Iterator[Finding]:
     checkout = find_checkout()
     if checkout is None:
-        fix = "Clone github.com/facebookresearch/DomainBed, and set DOMAINBED_DIR to it."
+        fix = f"Clone github.com/facebookresearch/DomainBed, and set DOMAINBED_DIR to it. {_ONLY_FOR_SWEEPS}"
         yield Finding("FAIL", "No DomainBed checkout was found.", fix)
         return
     yield Finding("ok", f"DomainBed is in {checkout}.")
@@ -110,7 +112,7 @@ def _one_step_job(checkout: Path) -> Finding:
     if not hook.is_installed():
         fix = "Fix the start-up hook first."
     elif error.startswith(("ModuleNotFoundError", "ImportError")):
-        fix = 'In this project\'s folder, run `pip install ".[domainbed]"`.'
+        fix = f'Run `pip install "domainbed-daerm[domainbed]"`. {_ONLY_FOR_SWEEPS}'
     else:
         fix = "Use an unmodified checkout; commit b93c22a is tested."
     return Finding("FAIL", f"A one-step DAERM job failed: {error}", fix)

@@ -76,12 +76,12 @@ def run(args: argparse.Namespace) -> None:
     classes = len(dataset.classes)
     scores = {scored.name: _score(model, methods, scored, support, classes, metric) for scored, support in parts}
     _write_csv(args, scores, dataset.classes, metric)
+    support_sizes = [min(len(support), model.trained.settings.proto_points) for _, support in parts]
+    size_range = " to ".join(map(str, sorted({min(support_sizes), max(support_sizes)})))
+    print(f"The model adapted to {size_range} inputs of each site, without their labels. Those are not scored.\n")
     _print_tables(scores, metric)
     if model.trained.reads_support:
         print(_MEANING_OF_UNADAPTED)
-    support_sizes = [min(len(support), model.trained.settings.proto_points) for _, support in parts]
-    size_range = " to ".join(map(str, sorted({min(support_sizes), max(support_sizes)})))
-    print(f"Each site was adapted to other inputs than those: {size_range}.")
     print(f"Wrote these, and each class's accuracy, to {args.output}. It has fractions, not percent.")
 
 

@@ -33,10 +33,13 @@ def run(args: argparse.Namespace) -> None:
 
     sweep = read_sweep(*args.folders, baseline=args.baseline, metric=args.metric)
     methods = sweep.pruning.supported([args.selection] if args.selection else _SELECTIONS)
-    text = render(build(sweep, methods), args.format)
-    warnings = list(sweep.warnings)
+    tables = build(sweep, methods)
+    text = render(tables, args.format)
+    caveats = {table.caveat for table in tables if table.caveat}
+    warnings = sweep.warnings + sorted(caveats)
     if args.output:
         write_text(args.output, text)
+        note(f"Wrote the tables to {args.output}.")
         warnings += sweep.doubts  # the file has them too, but may not be read to its end
     else:
         print(text, end="", flush=True)

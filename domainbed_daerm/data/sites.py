@@ -1,6 +1,7 @@
 """Inputs for a trained model: unlabelled ones, with their sites if something names those, or labelled ones to score."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from ..core.progress import note
 from ..settings.declared import Settings
 from ..settings.reading import LEVELS, Reading, levels_of
 from .checks.pictures import picture_problem
+from .checks.summary import summary
 from .columns import Columns
 from .domains import Dataset
 from .files import ImageFiles
@@ -144,7 +146,8 @@ def open_labelled(
     cannot be decoded are left out. A table must have the model's `columns`.
     """
     root = Path(data).expanduser()
-    checking = Checking(skip, is_for_scoring=True, columns=columns)
+    show = functools.partial(summary, with_shape=False)  # the model resizes images to its own shape
+    checking = Checking(skip, show=show, is_for_scoring=True, columns=columns)
     may_be_site_folder = root.is_dir() and not reading.layout and not is_named(data)
     levels = _levels_of_one_site(root, set(classes), reading) if may_be_site_folder else None
     if levels is None:

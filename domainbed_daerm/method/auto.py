@@ -71,7 +71,7 @@ class AutoChoice:
             return
         obstacle = self._obstacle_to_rehearsing(algorithm)
         if obstacle:
-            self.driver.say(f"calibrate auto keeps its default recipe, since {obstacle}.")
+            self.driver.say(f"Adapting will use the usual steps. calibrate auto tries no others, since {obstacle}.")
             return
         order = np.random.default_rng([algorithm.status.seed, 2]).permutation(algorithm.num_domains).tolist()
         held_out = order[: min(max(len(order) // 3, 2), _MOST_HELD_OUT)]

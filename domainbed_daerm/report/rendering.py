@@ -36,11 +36,12 @@ def render(tables: list[Table], form: str) -> str:
     """The tables as one document. `form` is "text", "markdown", "latex" or "csv"."""
     if form == "csv":
         return _csv(tables)
-    if form == "latex":
-        return "% Needs \\usepackage{booktabs}\n\n" + "\n".join(_latex(table) for table in tables)
     if form == "markdown":
         return "\n".join(_markdown(table) for table in tables)
-    return "\n".join(_text(table) for table in tables)
+    printed = [table for table in tables if not table.is_detail]
+    if form == "latex":
+        return "% Needs \\usepackage{booktabs}\n\n" + "\n".join(_latex(table) for table in printed)
+    return "\n".join(_text(table) for table in printed)
 
 
 def file_stem(name: str) -> str:
@@ -96,6 +97,7 @@ def _latex(table: Table) -> str:
         r"\begin{table}",
         r"\centering",
         rf"\caption{{{_latex_cell(_caption(table))}}}",
+        rf"\label{{tab:{re.sub('[^a-z0-9]+', '-', table.title.lower())}}}",
         rf"\begin{{tabular}}{{{alignment}}}",
         r"\toprule",
         line(table.header),
@@ -110,6 +112,8 @@ def _latex(table: Table) -> str:
 
 def _caption(table: Table) -> str:
     sentences = [f"{table.title}.", table.legend]
+    if table.caveat:
+        sentences.append(table.caveat)
     if table.is_ranked:
         sentences.append("The best of each column is in bold.")
     if any(isinstance(cell, Score) and cell.marked for row in table.rows for cell in row):

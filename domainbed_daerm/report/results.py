@@ -18,6 +18,11 @@ from .statistics import Gain, differences, mean_and_error
 from .tables import Score, Table
 from .variants import name_in
 
+_ONE_TRIAL = (
+    "An interval that is paired over domains rests on one trial. It shows how the domains differ, and not whether "
+    "other seeds would give the same gain."
+)
+
 
 def algorithm_order(records: pd.DataFrame) -> list[str]:
     """The rows' labels: those that have no baseline, and then those that have. ERM leads either part."""
@@ -90,26 +95,33 @@ def averages_table(records: pd.DataFrame, selected: pd.DataFrame, method: str) -
 def gain_table(selected: pd.DataFrame, method: str) -> Table:
     """Each row's paired gain over its baseline, with a 95% interval."""
     rows = []
+    caveat = ""
     for (dataset, algorithm, baseline), paired in differences(selected).groupby(["dataset", "algorithm", "baseline"]):
         gain = Gain.of(paired)
         marked = bool(paired["marked"].any())
         bounds: list[Score | None] = [None, None]
         if gain.count > 1:
             bounds = [Score(gain.mean - gain.margin, None, marked), Score(gain.mean + gain.margin, None, marked)]
+            if gain.unit == "domains":
+                caveat = _ONE_TRIAL
         rows.append([dataset, algorithm, baseline, Score(gain.mean, None, marked), *bounds, gain.basis])
     header = ["Dataset", "Algorithm", "Baseline", "Gain", "95% from", "95% to", "Paired over"]
     metric = metric_in(selected).words
     legend = f"The difference in {metric} on held-out domains, in points, with its paired 95% t interval."
-    return Table(f"Gain over the baseline{_in_metric(selected)}, by {method}", header, rows, legend=legend)
+    title = f"Gain over the baseline{_in_metric(selected)}, by {method}"
+    return Table(title, header, rows, legend=legend, caveat=caveat)
 
 
 def winners_table(records: pd.DataFrame, selected: pd.DataFrame, method: str) -> Table:
     """The draw and step behind each result, with the settings that the search chose."""
     rows = []
+    has_search = False
     for (dataset, algorithm), chosen in selected.groupby(["dataset", "algorithm"]):
         names = domain_names(records, dataset)
         in_row = records[(records["dataset"] == dataset) & (records["algorithm"] == algorithm)]
         searched = _searched_settings(list(in_row["run"].drop_duplicates()))
+        if searched or (in_row["draw"] != 0).any():
+            has_search = True
         for choice in chosen.sort_values(["env", "trial"]).itertuples():
             place = [dataset, algorithm, names[choice.env], choice.trial, choice.draw, choice.step]
             val = Score(100 * choice.val, None, choice.marked)
@@ -118,7 +130,7 @@ def winners_table(records: pd.DataFrame, selected: pd.DataFrame, method: str) ->
             rows.append([*place, val, test, settings or "only one draw"])
     header = ["Dataset", "Algorithm", "Test domain", "Trial", "Draw", "Step", "Validation", "Test", "Settings"]
     legend = f"The selected checkpoints, with their {metric_in(selected).words} in percent."
-    return Table(f"Winning settings, by {method}", header, rows, legend=legend)
+    return Table(f"Winning settings, by {method}", header, rows, legend=legend, is_detail=not has_search)
 
 
 def _in_metric(selected: pd.DataFrame) -> str:

@@ -37,7 +37,7 @@ def accuracy_chart(selected: pd.DataFrame, dataset: str, domains: list[str], col
         whiskers = [np.nan if cell is None or cell.error is None else cell.error for cell in scores]
         series.append(_Series(label, heights, whiskers, chosen["marked"].any()))
     has_errors = any(np.isfinite(each.whiskers).any() for each in series)
-    errors = "with standard errors" if has_errors else "in one trial"
+    errors = "with each domain's standard error" if has_errors else "in one trial"
     y_label = f"{metric_in(selected).words} (%), {errors}"
     return _bars(series, dataset, y_label, domains, colours)
 

@@ -25,6 +25,10 @@ class Table:
         Whether its rows compete, so that each column has a best one.
     legend
         Sentences that follow the title in a caption, and say what the numbers are.
+    caveat
+        What a reader must know before relying on it. The command warns of it, and a caption has it too.
+    is_detail
+        Whether it tells a reader too little to be printed. CSV and Markdown still have it.
     """
 
     title: str
@@ -32,3 +36,5 @@ class Table:
     rows: list[list[Any]]
     is_ranked: bool = False
     legend: str = ""
+    caveat: str = ""
+    is_detail: bool = False

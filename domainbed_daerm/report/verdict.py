@@ -30,7 +30,7 @@ def conclusion(sweep: Sweep, selected: pd.DataFrame) -> str:
     lines = [render(summary_tables(sweep, selected), "text")]
     lines += _sentences(selected)
     if accuracy_flatters(selected):
-        lines.append("The classes are far from even, which flatters the accuracy. With the same checkpoints:")
+        lines.append("The classes are far from even, so the accuracy may mislead. With the same checkpoints:")
         lines += _sentences(rescored(selected, BALANCED))
         lines.append("To select and to judge by that, pass --metric balanced, or else --metric auroc.")
     if metric_in(sweep.records) == AUROC:

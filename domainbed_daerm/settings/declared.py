@@ -99,7 +99,7 @@ class Settings:
     proto_augmented: bool = _adaptive(False, "Let DomainBed's own datasets augment the inputs that are adapted to.")
     proto_mixup: bool = _adaptive(True, "Add blends of two domains to each pretraining step.", source="P")
     proto_blends: float = _adaptive(
-        1.0, "The number of blends in a pretraining step, for each real domain.", small=0.5, gt=0, le=1, source="P"
+        1.0, "The ratio of blended domains to real ones in a pretraining step.", small=0.5, gt=0, le=1, source="P"
     )
     proto_source: Literal["prototype", "softmax", "mean", "random", "none"] = _adaptive(
         "prototype", "How a domain is embedded. The values are the rows of the paper's Table 3.", source="P"
@@ -119,12 +119,12 @@ class Settings:
     )
     proto_scale: float | None = _adaptive(
         None,
-        "The spread of standardised prototypes, which is 1 with null. With 0, prototypes have no effect.",
+        "Multiply standardised prototypes by this. Null counts as 1. With 0, prototypes have no effect.",
         small=2.0,
         ge=0,
     )
     proto_sketch: float = _adaptive(
-        0.0, "The weight of a fixed projection of the inputs that joins the embedding Φ.", ge=0
+        0.0, "Append a fixed projection of the inputs to the embedding Φ, with this weight.", ge=0
     )
     proto_on_inputs: bool = _adaptive(
         False, "If no backbone is pretrained, let the embedding Φ project the inputs themselves."
@@ -139,7 +139,9 @@ class Settings:
     virtual_domains: float = _adaptive(0.0, "The chance that a main step blends two domains.", ge=0, le=1)
     weight_average: bool = _adaptive(False, "Predict with a running mean of the weights.")
     average_power: int = _adaptive(3, "In the mean of the weights, step t counts as t to this power.", ge=0)
-    calibrate: str = _adaptive("none", "Fit the network to each domain: none, both, auto, or adapters joined by +.")
+    calibrate: str = _adaptive(
+        "none", "How to fit the network to a domain: none, auto, both (for moments+classes), or adapters joined by +."
+    )
     class_mix: Literal["support", "training"] = _adaptive(
         "support", "Whether later inputs will have the class mix of the support or of the training data."
     )
@@ -157,7 +159,7 @@ class Settings:
     backbone: str | None = _any_job(None, "A timm or transformers model, in place of the usual network.")
     backbone_weights: str | None = _any_job(None, "A local file with the weights of `backbone`.")
     backbone_config: dict | None = _any_job(  # noqa: RUF009
-        None, "The publisher's description of `backbone`. With null, it is looked up."
+        None, "The publisher's description of `backbone`, as a JSON object. With null, it is looked up."
     )
     image_size: int | None = _any_job(
         None, "The side to which image files are resized. With null, it follows from their size.", ge=8, le=1024
@@ -166,7 +168,7 @@ class Settings:
         True, "Normalise all images for a pretrained network. With false, only large colour images are."
     )
     standardize: bool | None = _any_job(
-        None, "Give each column of vectors mean 0 and deviation 1. With null, that is done if they need it."
+        None, "Give each column of vectors mean 0 and deviation 1. With null, only badly scaled vectors get that."
     )
     digits_as_images: bool = _any_job(False, "Give RotatedDigits as 28x28 images, and not as vectors.")
     eval_train_points: int | None = _any_job(

@@ -57,7 +57,7 @@ def _read(path: Path, key: str) -> dict[str, Tensor] | None:
         return None
     if metadata["key"] != key:
         return None
-    note(f"Using the cached pretraining {path.stem}.")
+    note(f"Using the cached pretraining of the prototypes, {path.stem}.")
     return tensors
 
 

@@ -24,7 +24,7 @@ def check_exportable(path: Path) -> None:
         raise DaermError(f"Exporting needs a later torch than {torch.__version__}. Upgrade torch.")
     has_onnx = all(importlib.util.find_spec(package) for package in ("onnxscript", "onnxruntime"))
     if _is_onnx(path) and not has_onnx:
-        raise DaermError('ONNX is an extra. Run `pip install ".[onnx]"` in this project, or write a .pt2.')
+        raise DaermError('ONNX is an extra. Run `pip install "domainbed-daerm[onnx]"`, or write a .pt2.')
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ def outcome_in_words(best: Record) -> str:
     lines = [f"Selected step {best['step']}: {_scores_in_words(best, chosen)}."]
     # A record that an earlier release made, before the run was resumed, has the accuracy alone.
     if flatters(chosen, best.get("imbalance", 1)):
-        lines.append(f"The classes are far from even, which flatters the accuracy: {_scores_in_words(best, BALANCED)}.")
+        lines.append(f"The classes are far from even, so the accuracy may mislead: {_scores_in_words(best, BALANCED)}.")
         lines.append("To select the checkpoint by that, pass --metric balanced, or else --metric auroc.")
     return "\n".join(lines)
 

@@ -240,7 +240,7 @@ def test_an_uncalibrated_model_adapts_to_at_most_proto_points(daerm):
     data = save_npz("d.npz", flipping_domains([0, 1]))
     daerm("train", data, "--steps", 1, "--hparams", TINY | {"proto_points": 30}, "--output_dir", "run")
     assert load("run").adapt(torch.randn(200, 8)).prototype.count == 30
-    assert "other inputs than those: 30." in use(daerm, "evaluate", data)
+    assert "adapted to 30 inputs of each site" in use(daerm, "evaluate", data)
 
 
 def test_a_sample_of_a_sample_keeps_to_the_smaller_limit():

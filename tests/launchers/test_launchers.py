@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
 
 import pytest
 from helpers import children_of, is_alive, wait_for
@@ -259,15 +258,7 @@ def test_slurm_chains_the_second_wave_to_the_first_and_waits_for_both(tmp_path, 
     assert (tmp_path / "b/results.attempt1.jsonl").read_text() == "partial\n"
 
 
-def slurm_answers():
-    if not shutil.which("sbatch") or not shutil.which("scontrol"):
-        return False
-    with suppress(subprocess.TimeoutExpired):
-        return " is UP" in subprocess.run(["scontrol", "ping"], capture_output=True, text=True, timeout=5).stdout
-    return False
-
-
-@pytest.mark.skipif(not slurm_answers(), reason="no Slurm cluster answers")
+@pytest.mark.skipif(not os.environ.get("TEST_ON_SLURM"), reason="set TEST_ON_SLURM=1 to submit jobs to your cluster")
 def test_a_real_slurm_runs_more_jobs_than_it_may_queue(tmp_path, monkeypatch):
     """On several nodes, give pytest a --basetemp that they share."""
     for name, value in {"GPUS": 0, "CPUS": 1, "MEM_GB": 0, "TIME_MIN": 5, "WAIT": 1, "MAX_QUEUED": 3}.items():

@@ -36,7 +36,7 @@ def test_sites_that_are_alike_get_no_offset_step():
 def test_too_few_domains_keep_the_default_unless_some_are_for_validation(capsys):
     x, y, sites = shifted_sites(5, offset=2.0)
     assert trained(x, y, sites, test_envs=["index:3", "index:4"]).trained.calibration.recipe == Recipe()
-    assert "keeps its default recipe" in capsys.readouterr().out
+    assert "calibrate auto tries no others" in capsys.readouterr().out
     assert trained(x, y, sites, val_envs=["index:3", "index:4"]).trained.calibration.recipe.offset > 0
     assert "on the validation domains" in capsys.readouterr().out
 

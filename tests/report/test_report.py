@@ -57,6 +57,10 @@ def write_sweep(folder, seed=0, pairs=True, keep=1.0, dataset="PACS"):
     return folder
 
 
+def records_args(run):
+    return json.loads((run / "results.jsonl").read_text().splitlines()[0])["args"]
+
+
 def cells(text):
     """The rows of the accuracy tables, in order of appearance within each algorithm."""
     rows = [line.split() for line in text.splitlines() if re.fullmatch(r"(DA)?ERM +[-+/X. \d]+", line)]
@@ -93,6 +97,29 @@ def test_the_gain_has_a_paired_t_interval(tmp_path):
         "trials",
     )
     assert Gain.of(differences(selected[selected["trial"] == 0])).unit == "domains"
+
+
+def test_an_interval_from_one_trial_says_what_it_cannot_show(daerm, tmp_path):
+    sweep = write_sweep(tmp_path / "sweep", pairs=False)
+    assert "one trial" not in daerm("report", sweep)
+    for run in sweep.iterdir():
+        if records_args(run)["trial_seed"] != 0:
+            shutil.rmtree(run)
+    assert "Warning: An interval that is paired over domains rests on one trial" in daerm("report", sweep)
+    assert re.search(r"\\caption{Gain.*rests on one trial", daerm("report", sweep, "--format", "latex"))
+
+
+def test_the_winners_are_printed_only_if_there_was_a_search(daerm, tmp_path):
+    sweep = write_sweep(tmp_path / "sweep", pairs=False)
+    assert "Winning settings" in daerm("report", sweep)
+    for run in sweep.iterdir():
+        if records_args(run)["hparams_seed"] != 0:
+            shutil.rmtree(run)
+    has_winners = {
+        form: "Winning settings" in daerm("report", sweep, "--format", form)
+        for form in ("text", "latex", "markdown", "csv")
+    }
+    assert has_winners == {"text": False, "latex": False, "markdown": True, "csv": True}
 
 
 def test_empty_cells_name_their_jobs_and_errors(daerm, tmp_path):

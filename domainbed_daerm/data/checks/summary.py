@@ -12,13 +12,22 @@ from .column_summary import column_lines
 _MOST_SHOWN = 12
 
 
-def summary(dataset: Dataset, full: bool = False) -> str:
-    """The domains, classes, splits and columns. With `full`, no list is cut short, and classes are counted."""
+def summary(dataset: Dataset, full: bool = False, with_shape: bool = True) -> str:
+    """The domains, classes, splits and columns.
+
+    Parameters
+    ----------
+    full
+        Cut no list short, and count each domain's classes.
+    with_shape
+        Say which shape the inputs were read in.
+    """
+    shape = f" of shape {dataset.input_shape}" if with_shape else ""
     layout = f", laid out as {dataset.reading.layout}" if dataset.reading.layout else ""
     domains = [f"{env}={domain.name} ({len(domain)})" for env, domain in enumerate(dataset.domains)]
     lines = [
-        f"Read {dataset.size} inputs of shape {dataset.input_shape}{layout}.",
-        f"  {len(domains)} domains: {_joined(domains, full)}",
+        f"Read {dataset.size} inputs{shape}{layout}.",
+        f"  {len(domains)} {'domain' if len(domains) == 1 else 'domains'}: {_joined(domains, full)}",
         f"  {len(dataset.classes)} classes: {_joined(dataset.classes, full)}",
         f"  splits: {_split_sizes(dataset.domains) or 'drawn at random'}",
     ]

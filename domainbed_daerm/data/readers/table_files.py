@@ -49,7 +49,7 @@ class ParquetFile:
         try:
             frame = pd.read_parquet(file, engine="pyarrow")
         except ImportError as error:
-            raise DaermError('Parquet is an extra. Run `pip install ".[parquet]"` in this project.') from error
+            raise DaermError('Parquet is an extra. Run `pip install "domainbed-daerm[parquet]"`.') from error
         except (ValueError, OSError, NotImplementedError) as error:
             raise DaermError(f"Cannot read {file} as parquet ({error}). Save it again.") from error
         # An index with a name, such as the sites, was a column once. One without is pandas' own count of the rows.

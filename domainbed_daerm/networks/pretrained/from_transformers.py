@@ -94,7 +94,7 @@ def _library() -> ModuleType:
         import transformers
     except ImportError as error:
         raise DaermError(
-            'This backbone needs the transformers library. Run `pip install ".[transformers]"` in this project.'
+            'This backbone needs the transformers library. Run `pip install "domainbed-daerm[transformers]"`.'
         ) from error
     return transformers
 
