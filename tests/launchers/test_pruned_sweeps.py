@@ -279,7 +279,8 @@ def test_the_report_marks_every_table_and_plot_and_gives_the_share_of_steps(swee
     assert re.search("Left out.*leave-one-domain-out.*oracle", report)
 
     captions = re.findall(r"\\caption.*", daerm("report", "runs", "--format", "latex"))
-    lines = list(csv.DictReader(io.StringIO(daerm("report", "runs", "--format", "csv"))))
+    daerm("report", "runs", "--format", "csv", "--output", "tables.csv")
+    lines = list(csv.DictReader(io.StringIO(Path("tables.csv").read_text(encoding="utf-8"))))
     assert len(captions) == 5 and all("pruned" in title for title in captions + [line["table"] for line in lines])
     one_run = next(Path("runs").glob("*/done")).parent
     assert "(pruned)" in daerm("report", one_run)

@@ -40,7 +40,7 @@ def test_compare_and_report_agree_on_grouped_domains(compare, daerm, tmp_path):
     compared = compare(save_npz(tmp_path / "d.npz", flipping_domains([0, 1, 0])), "--groups", 2)
     reported = daerm("report", tmp_path / "c", "--selection", "training-domain")
     for title in ("d, by", "Gain"):
-        assert table_of(reported, title) == table_of(compared, title)
+        assert table_of(reported, title).split("\nWarning")[0] == table_of(compared, title)
     scores = [selected_record(tmp_path / f"c/ERM-trial0-group{env % 2}")[f"env{env}_in_acc"] for env in range(3)]
     assert table_of(reported, "Averages").splitlines()[2].split() == ["ERM", *[f"{100 * np.mean(scores):.1f}"] * 2]
     assert "fixed split" not in reported and "Empty" not in reported

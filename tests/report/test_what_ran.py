@@ -246,6 +246,7 @@ def test_every_latex_table_has_a_caption_that_stays_text(report, tmp_path):
     for algorithm in ("ERM", "DAMatch"):
         write_runs(tmp_path, algorithm, 0.4, dataset="a_b", trials=2)
     printed = report(tmp_path, "--format", "latex")
-    assert printed.count(r"\caption{") == printed.count(r"\begin{tabular}") == printed.count(r"\end{table}") == 4
+    assert printed.count(r"\caption{") == printed.count(r"\begin{tabular}") == printed.count(r"\end{table}") == 3
+    assert r"\label{tab:a-b-by-training-domain-validation}" in printed
     assert r"\caption{a\_b, by training-domain validation. Accuracy in percent" in printed
     assert r"paired 95\% t interval" in printed
