@@ -41,7 +41,8 @@ done
 # The probe is ERM with other settings. In the same folder, collect_results would pool the two.
 pruned_sweep training-domain probe --datasets PACSDINOv2 OfficeDINOv2 --single_test_envs --hparams "$probe_settings" \
     --algorithms ERM
-pruned_sweep leave-one-out leave-one-out --datasets PACSDINOv2 --hparams "$settings" \
+# This selection also holds out each pair of domains. That is many more jobs, so they get half the steps.
+pruned_sweep leave-one-out leave-one-out --datasets PACSDINOv2 --hparams "$settings" --steps 151 \
     --algorithms ERM DAERM DAMatch
 
 daerm report "$output/main" "$output/probe"
