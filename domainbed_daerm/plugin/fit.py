@@ -63,6 +63,7 @@ def why_unfit(package: Path) -> str | None:
     return None
 
 
+@functools.cache
 def words(package: Path, *modules: str) -> set[str]:
     """The string literals in these modules, among which are the names of the checkout's own settings."""
     return {word for module in modules for word in _words_of(package, module)}

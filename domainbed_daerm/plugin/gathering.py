@@ -34,14 +34,18 @@ class Gatherer:
 
 def gatherer_for(split: Any) -> Gatherer | None:
     """None unless `split` is one of DomainBed's splits, and gives just the ready-made items of one of our domains."""
-    keys = list(range(len(split)))
+    nested_splits = []
     view = split
     while hasattr(view, "underlying_dataset") and hasattr(view, "keys"):
-        keys = [view.keys[key] for key in keys]
+        nested_splits.append(view)
         view = view.underlying_dataset
     inputs = getattr(view, "daerm_inputs", None)
     if inputs is None:
         return None
+
+    keys = list(range(len(split)))
+    for nested in nested_splits:
+        keys = [nested.keys[key] for key in keys]
 
     # A fork's split, or a user's wrapper, may change the items on their way.
     for row, key in enumerate(keys):

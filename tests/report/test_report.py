@@ -18,6 +18,7 @@ from matplotlib.colors import to_rgba
 from domainbed_daerm import DaermError
 from domainbed_daerm.report import plots
 from domainbed_daerm.report.contents import build
+from domainbed_daerm.report.records import read_run
 from domainbed_daerm.report.rendering import render
 from domainbed_daerm.report.selection import METHODS, select
 from domainbed_daerm.report.statistics import Gain, differences
@@ -55,10 +56,6 @@ def write_sweep(folder, seed=0, pairs=True, keep=1.0, dataset="PACS"):
             (run / "results.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
             (run / "done").touch()
     return folder
-
-
-def records_args(run):
-    return json.loads((run / "results.jsonl").read_text().splitlines()[0])["args"]
 
 
 def cells(text):
@@ -103,7 +100,7 @@ def test_an_interval_from_one_trial_says_what_it_cannot_show(daerm, tmp_path):
     sweep = write_sweep(tmp_path / "sweep", pairs=False)
     assert "one trial" not in daerm("report", sweep)
     for run in sweep.iterdir():
-        if records_args(run)["trial_seed"] != 0:
+        if read_run(run, [])[0]["args"]["trial_seed"] != 0:
             shutil.rmtree(run)
     assert "Warning: An interval that is paired over domains rests on one trial" in daerm("report", sweep)
     assert re.search(r"\\caption{Gain.*rests on one trial", daerm("report", sweep, "--format", "latex"))
@@ -113,7 +110,7 @@ def test_the_winners_are_printed_only_if_there_was_a_search(daerm, tmp_path):
     sweep = write_sweep(tmp_path / "sweep", pairs=False)
     assert "Winning settings" in daerm("report", sweep)
     for run in sweep.iterdir():
-        if records_args(run)["hparams_seed"] != 0:
+        if read_run(run, [])[0]["args"]["hparams_seed"] != 0:
             shutil.rmtree(run)
     has_winners = {
         form: "Winning settings" in daerm("report", sweep, "--format", form)
