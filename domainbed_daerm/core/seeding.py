@@ -1,12 +1,28 @@
 """Seeds, and blocks of code that neither read nor move their caller's random state."""
 
 import hashlib
+import os
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
+
+# torch's layers, torchvision's augmentations and users' own code all draw from the generators of the process, and take
+# no others. So one thread at a time borrows those. Predicting never does.
+_borrowing = threading.RLock()
+
+
+def _forget_other_threads() -> None:
+    """A forked worker would otherwise wait for ever for a thread that it does not have."""
+    global _borrowing
+    _borrowing = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):  # Windows does not fork
+    os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def seed_of(*parts: object) -> int:
@@ -25,10 +41,10 @@ def seed_cpu(seed: int) -> None:
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed Python, NumPy, torch and any GPU `device` for this block, and restore their random states afterwards."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
     gpus = [device] if device is not None and device.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus):
+    with _borrowing, torch.random.fork_rng(devices=gpus):
+        python_state = random.getstate()
+        numpy_state = np.random.get_state()
         seed_cpu(seed)
         for gpu in gpus:
             with torch.cuda.device(gpu):

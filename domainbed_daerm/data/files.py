@@ -43,10 +43,10 @@ class ImageFiles(Inputs):
         """The resized images at `indices`, as bytes."""
         # These maps are lazy, so only one image at a time is in memory at its full size.
         images = map(open_image, self.rows[indices])
-        if seeds is not None and self.augment:
-            images = map(self._augmented, images, seeds.tolist())
-        with seeded(0):  # Augmenting reseeds torch's generator, and this puts the caller's state back.
+        if seeds is None or not self.augment:
             return self.preprocessing.as_bytes(images)
+        with seeded(0):  # Augmenting reseeds torch's generator, and this puts the caller's state back.
+            return self.preprocessing.as_bytes(map(self._augmented, images, seeds.tolist()))
 
     def digest(self, by_name: bool = False) -> str:
         """A hash of the images, their order and their preprocessing. With `by_name`, no file is read."""
