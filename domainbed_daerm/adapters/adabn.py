@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -53,9 +53,15 @@ def take_statistics(network: nn.Module, support: Support) -> None:
 @contextmanager
 def batch_statistics(norms: Sequence[nn.Module]) -> Iterator[None]:
     """Within this block, the norms use and record each batch's own statistics. Dropout stays off."""
-    for norm in norms:
+
+    def turn_on(norm: nn.Module, inputs: object) -> None:
         norm.training = True
-    yield
+
+    with ExitStack() as hooks:
+        # This is done at each call, since the network's own forward may call eval() first.
+        for norm in norms:
+            hooks.enter_context(norm.register_forward_pre_hook(turn_on))
+        yield
     for norm in norms:
         norm.training = False
 
