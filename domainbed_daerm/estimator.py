@@ -28,7 +28,7 @@ class DAClassifier(ClassifierMixin, BaseEstimator):
     algorithm : str
         A registered algorithm, such as "ERM".
     steps : int, optional
-        The number of main steps. The default is 1001 for vectors and tables.
+        The number of main steps. The default is that of `fit`.
     hparams : dict, optional
         Any of the settings in docs/settings.md.
     random_state : int, RandomState or None
@@ -60,7 +60,7 @@ class DAClassifier(ClassifierMixin, BaseEstimator):
     >>> y = rng.integers(2, size=300)
     >>> X = rng.normal(size=(300, 5)) + 3 * y[:, None] + site[:, None] / 2
     >>> train, test = next(LeaveOneGroupOut().split(X, y, site))
-    >>> classifier = DAClassifier(steps=30, hparams={"proto_steps": 10}).fit(X[train], y[train], site[train])
+    >>> classifier = DAClassifier(steps=50).fit(X[train], y[train], site[train])
     >>> bool(classifier.score(X[test], y[test]) > 0.9)
     True
     """

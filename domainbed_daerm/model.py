@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from .adapters.screening import Screened, junk_warning
+from .adapters.site import Labelled, SiteInputs
 from .core.devices import device_of
 from .core.errors import DaermError, warn
 from .core.seeding import seeded
 from .data.column_transform import ColumnTransform
+from .data.domains import Domain
 from .data.feeding.support import Support
 from .data.files import ImageFiles
 from .data.inputs import Inputs
@@ -26,9 +28,9 @@ from .data.sites import Unlabelled
 from .data.unwrapping import Picture
 from .evaluation.findings import Findings
 from .evaluation.predicting import probabilities_of
+from .evaluation.site_model import SiteModel
 from .method.algorithms.erm import ERM
 from .method.algorithms.registry import find_algorithm
-from .method.calibration import Calibration
 from .method.predictor import Predictor
 from .networks.backbones import without_weights
 from .settings.declared import DECLARED, LOOP, names_in
@@ -37,6 +39,7 @@ from .storage.models import StoredModel, predicting_part, read_model, write_mode
 # A stored model has its averaged weights as its only ones, and predicts in full precision.
 _FOR_PREDICTING = {"bf16": False, "fast": False, "proto_redraw": 0, "weight_average": False}
 _SCREENED_VALUES = 2_000_000
+_MOST_LABELS = 2000  # with more, it is better to train again
 _FAR_WARNING = (
     "This domain's prototype lies far from every training domain's, so the model has to extrapolate. "
     "Check that the inputs are preprocessed as in training, and check some predictions."
@@ -124,28 +127,46 @@ class Model(nn.Module):
         """Where the model is."""
         return device_of(self.trained.network)
 
-    def adapt(self, unlabelled: Any, class_mix: str | None = None) -> nn.Module:
-        """Fit the model to one domain. The model itself stays as it is.
+    @property
+    def takes_labels(self) -> bool:
+        """Whether labels of a new site can change it. They act on the last layer, through the usual way to adapt."""
+        *_, last_layer = self.trained.network.classifier.modules()
+        return type(last_layer).forward is nn.Linear.forward and not self.trained.overrides("adapt")
+
+    def adapt(self, unlabelled: Any, class_mix: str | None = None, labels: Any = None) -> SiteModel:
+        """Fit the model to one site. The model itself stays as it is.
 
         Parameters
         ----------
-        unlabelled : tensor, DataFrame, folder, image paths, PIL images or loader
-            Inputs of that domain. Tensors of images are taken as already preprocessed, and vectors are in the units
+        unlabelled : tensor, array, DataFrame, path, image paths, PIL images or loader
+            Inputs of that site. Tensors of images are taken as already preprocessed, and vectors are in the units
             of the training data. A loader may give batches or pairs of a batch and its labels, which are ignored.
             The source is read once, a batch at a time. Of more than `proto_points` inputs, a random sample is used.
             Junk and repeats are left out, and a warning names the junk.
         class_mix : {"support", "training"}, optional
-            Whether the inputs to come have the class mix of these inputs, or that of the training data. By default,
-            the model's setting of this name decides.
+            Whether the inputs to come have the class mix of these inputs, or that of the training data. Unless this
+            or the model's setting of this name says "support", the training mix is expected.
+        labels : array-like or str, optional
+            The label of each input, with None or NaN where it is unknown, or the DataFrame's column that has them.
 
         Returns
         -------
         torch.nn.Module
-            A plain module from a batch of inputs to their logits. Its attribute `prototype` has `mean`, `count` and
-            `radius()`, and is None for an algorithm without prototypes. Its attribute `summary` says in words how far
-            the site is from the training ones, which classes it seems to have, and how much adapting changed.
+            A plain module from a batch of inputs to their logits, which also has `predict` and `predict_proba`. Its
+            attribute `prototype` has `mean`, `count` and `radius()`, and is None for an algorithm without prototypes.
+            Its attribute `summary` says in words how far the site is from the training ones, which classes it seems
+            to have, and how much adapting changed.
         """
-        return self.adapt_to(unlabelled, class_mix)
+        may_name_sites = is_frame(unlabelled) or (isinstance(unlabelled, (str, os.PathLike)) and _is_file(unlabelled))
+        if labels is None and not may_name_sites:
+            return self.adapt_to(unlabelled, class_mix)
+
+        from .data import few_labels, in_memory  # pandas is slow to import.
+
+        unlabelled, labels = few_labels.labels_beside(unlabelled, labels)
+        site = in_memory.of_one_site(unlabelled, self.intake, self.trained.settings)
+        known = None if labels is None else few_labels.labelled_rows(site.inputs, labels, self.classes, self.labels)
+        return self.adapt_to(self.read(site.inputs, "Adapting"), class_mix, site.names, labelled=known)
 
     @torch.no_grad()
     def adapt_to(
@@ -153,8 +174,11 @@ class Model(nn.Module):
         unlabelled: Any,
         class_mix: str | None = None,
         names: Sequence[str] | None = None,
+        *,
         is_representative: bool = False,
-    ) -> nn.Module:
+        to_come: Inputs | None = None,
+        labelled: Domain | None = None,
+    ) -> SiteModel:
         """`adapt`, for callers who know more of the inputs.
 
         Parameters
@@ -164,33 +188,74 @@ class Model(nn.Module):
         names : sequence of str, optional
             What a warning is to call each input.
         is_representative : bool
-            Whether they are known to have the class mix of the inputs to come, so that no warning need doubt it.
+            Whether they are the inputs that will be classified, or a random sample of those.
+        to_come : Inputs, optional
+            The inputs that will be classified, if those are others.
+        labelled : Domain, optional
+            Labelled inputs of the site.
         """
-        trained = copy.copy(self.trained)  # it shares all layers, and may have settings of its own
-        if class_mix is not None:
-            checked = DECLARED["class_mix"].checked("class_mix", class_mix)
-            trained.settings = dataclasses.replace(trained.settings, class_mix=checked)
+        if not isinstance(class_mix, (str, type(None))):
+            raise DaermError('`class_mix` is "support" or "training". Give any labels by name, as in `labels=y`.')
+        class_mix = DECLARED["class_mix"].checked("class_mix", class_mix) or self.trained.settings.class_mix
+        known = self._for_network(labelled) if labelled else None
+        trained = self.trained if known is None else self._able_to_learn()
         if not trained.reads_support and not trained.overrides("adapt"):
             return self._plain(trained.unadapted(), f"{self.algorithm} predicts alike for every site.")
 
-        support = self._screened(unlabelled)
-        adapted = trained.adapt(support)
-        findings = Findings.of(trained, self.classes, support, adapted)
-        warnings = [junk_warning(support, names), None if is_representative else findings.lack_of_classes()]
-        if isinstance(adapted, Predictor) and adapted.code.is_far:
-            warnings.append(_FAR_WARNING)
-        for warning in filter(None, warnings):
+        screened = self._screened(unlabelled)
+        support = Support([self.intake.straightened(x) for x in screened])
+        if class_mix == "support" or (class_mix is None and is_representative):
+            expected: Iterable[Tensor] | None = support
+        elif class_mix is None and to_come is not None:
+            expected = self._batches(to_come.take(self._some_rows(len(to_come))))
+        else:
+            expected = None
+        site = SiteInputs(support, expected, known)
+        adapted = trained.adapt(site)
+
+        if warning := junk_warning(screened, names):
             warn(warning)
-        return self._plain(adapted, findings.summary())
+        if isinstance(adapted, Predictor) and adapted.code.is_far:
+            warn(_FAR_WARNING)
+        return self._plain(adapted, Findings.of(trained, self.classes, screened, site, adapted).summary())
 
     def _screened(self, unlabelled: Any) -> Screened:
         """Vectors are cheap, so more of them are screened than are used. A warning then names all of the junk."""
         used = self.trained.settings.proto_points
         shape = self.trained.input_shape
         looked_at = max(used, _SCREENED_VALUES // max(shape[0], 100)) if len(shape) == 1 else used
-        support = Support(map(self.intake.for_network, self.intake.batches(unlabelled, self.device)))
+        support = Support(map(self.intake.standardised, self.intake.batches(unlabelled, self.device)))
         sample = support.sample(looked_at, like=next(self.trained.network.parameters()))
         return Screened(sample, self.intake.input_size, used)
+
+    def _for_network(self, labelled: Domain) -> Labelled:
+        labelled = labelled.take(self._some_rows(len(labelled), _MOST_LABELS))
+        batches = self._batches(labelled.inputs)
+        if not all(batch.isfinite().all() for batch in batches):
+            raise DaermError("The labelled inputs are not finite. Check them for NaN or infinity.")
+        return Labelled(batches, torch.as_tensor(labelled.labels).long())
+
+    def _able_to_learn(self) -> ERM:
+        """The algorithm with a calibrator, which is what takes labels. One for `none` corrects nothing else."""
+        if not self.takes_labels:
+            raise DaermError(
+                f"{self.algorithm} has an `adapt` of its own or no plain linear last layer, so it cannot learn from "
+                "labels. Leave them out."
+            )
+        if self.trained.calibrator is not None:
+            return self.trained
+        trained = copy.copy(self.trained)
+        trained._modules = dict(trained._modules)  # it shares all layers, but the model must not gain one
+        trained.calibrator = trained.make_calibrator("none")
+        return trained
+
+    def _some_rows(self, count: int, most: int | None = None) -> np.ndarray:
+        """A random sample of `count` rows, by default of the size of a support."""
+        return np.sort(np.random.default_rng(0).permutation(count)[: most or self.trained.settings.proto_points])
+
+    def _batches(self, inputs: Inputs) -> list[Tensor]:
+        like = next(self.trained.network.parameters())
+        return [self.intake.for_network(x).to(like) for x in self.read(inputs, "Adapting")]
 
     def predict(self, x: Any, domains: Any = None, support: Any = None, class_mix: str | None = None) -> np.ndarray:
         """Adapt to the inputs, and give the most likely of `labels` for each. The parameters are `predict_proba`'s."""
@@ -211,7 +276,7 @@ class Model(nn.Module):
         support : optional
             Other inputs of the same site, to adapt to in place of `x`. Give these if `x` has only a few rows.
         class_mix : {"support", "training"}, optional
-            As for `adapt`.
+            Whose class mix `x` is expected to have. By default it is estimated from `x` itself.
 
         Returns
         -------
@@ -225,21 +290,17 @@ class Model(nn.Module):
         site_column = domains if isinstance(domains, str) else None
         adapted_to = inputs if support is None else unlabelled(support, site_column, self.intake, settings)
 
-        def adapt_to_site(site: str | None, rows: np.ndarray) -> nn.Module:
-            return self.adapt_to_rows(adapted_to, rows, class_mix, is_representative=support is None)
+        def adapt_to_site(site: str | None, support_rows: np.ndarray, rows: np.ndarray) -> nn.Module:
+            to_come = None if support is None else inputs.inputs.take(rows)
+            options = {"is_representative": support is None, "to_come": to_come}
+            return self.adapt_to_rows(adapted_to, support_rows, class_mix, **options)
 
         return probabilities_of(inputs, adapted_to, adapt_to_site, self.read)
 
-    def adapt_to_rows(
-        self,
-        support: Unlabelled,
-        rows: np.ndarray,
-        class_mix: str | None,
-        is_representative: bool = False,
-    ) -> nn.Module:
-        """`adapt_to` these rows of inputs that have been opened and have names."""
+    def adapt_to_rows(self, support: Unlabelled, rows: np.ndarray, class_mix: str | None, **known: Any) -> SiteModel:
+        """`adapt_to` these rows of inputs that have been opened and have names. `known` are its other keywords."""
         batches = self.read(support.inputs.take(rows), "Adapting")
-        return self.adapt_to(batches, class_mix, [support.names[row] for row in rows], is_representative)
+        return self.adapt_to(batches, class_mix, [support.names[row] for row in rows], **known)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file that `load` and the commands open. One that is already there is replaced.
@@ -261,10 +322,10 @@ class Model(nn.Module):
         trained = other.trained
         trained.settings = dataclasses.replace(trained.settings, calibrate=calibrate)
         other._description.settings["calibrate"] = calibrate
-        trained.calibration = None
-        if calibrate != "none":
-            trained.calibration = Calibration(trained.network, trained.task, trained.settings).to(self.device)
-            trained.calibration.take_statistics(self.trained.calibration)
+        if calibrate != self.trained.settings.calibrate:
+            trained.calibrator = None if calibrate == "none" else trained.make_calibrator(calibrate)
+            if trained.calibrator is not None:
+                trained.calibrator.take_statistics(self.trained.calibrator)
         return other
 
     def unadapted(self) -> nn.Module:
@@ -311,13 +372,17 @@ class Model(nn.Module):
         """Refuses, since the domain of `x` is unknown."""
         raise DaermError("A model predicts for one domain. Use `model.predict(x)`, or `model.adapt(unlabelled)`.")
 
-    def _plain(self, adapted: Callable[[Tensor], Tensor], summary: str) -> nn.Module:
-        plain: Any = adapted.folded() if isinstance(adapted, Predictor) else _Function(adapted, self.trained)
-        plain = self.intake.taking_raw_inputs(plain, self.device)
+    def _plain(self, adapted: Callable[[Tensor], Tensor], summary: str) -> SiteModel:
+        network = adapted.folded() if isinstance(adapted, Predictor) else _Function(adapted, self.trained)
+        network = self.intake.taking_raw_inputs(network, self.device)
         prototype = adapted.code.prototype if isinstance(adapted, Predictor) else None
-        plain.prototype = prototype and dataclasses.replace(prototype, mean=prototype.mean.to(self.device))
-        plain.summary = summary
+        prototype = prototype and dataclasses.replace(prototype, mean=prototype.mean.to(self.device))
+        plain: Any = SiteModel(network, self.intake, self.trained.settings, self.labels, summary, prototype)
         return plain.to(memory_format=torch.channels_last).requires_grad_(False).eval()
+
+
+def _is_file(path: str | os.PathLike[str]) -> bool:
+    return Path(path).expanduser().is_file()
 
 
 class _Function(nn.Module):

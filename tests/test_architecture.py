@@ -93,8 +93,8 @@ def settings_rows(name):
     """The setting's row in its own table and, if its default varies, that in the table of defaults."""
     setting = DECLARED[name]
     defaults = [
-        algorithm.default_hparams(pretrained)[name]
-        for pretrained in (True, False)
+        algorithm.default_hparams(pretrained, with_vector_defaults)[name]
+        for pretrained, with_vector_defaults in ((True, False), (False, False), (False, True))
         for algorithm in (DAERM, DAERMPlus, DAMatch)
     ]
     shown = ["null" if value is None else str(value).lower() for value in defaults]

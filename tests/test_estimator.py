@@ -36,7 +36,7 @@ def sites():
 
 
 def quick(**parameters):
-    return DAClassifier(steps=12, hparams=TINY, **parameters)
+    return DAClassifier(steps=25, hparams=TINY, **parameters)
 
 
 @needs_recent_sklearn
@@ -52,7 +52,7 @@ def test_scikit_learns_checks_pass_but_for_those_that_adapting_must_fail():
 def test_it_is_fit_with_its_columns_in_scikit_learns_order_and_survives_cloning_and_pickling():
     x, y, site = sites()
     classifier = clone(quick(random_state=5)).fit(x, y, site)
-    model = fit(x, y, site, steps=12, hparams=TINY, seed=5, quiet=True)
+    model = fit(x, y, site, steps=25, hparams=TINY, seed=5, quiet=True)
     assert (model.labels.tolist(), classifier.classes_.tolist()) == (["8", "9", "10"], ["10", "8", "9"])
     restored = pickle.loads(pickle.dumps(classifier))
     np.testing.assert_array_equal(restored.predict_proba(x), model.predict_proba(x)[:, [2, 0, 1]])

@@ -35,7 +35,7 @@ def test_the_saved_model_is_the_one_that_validation_picked(run):
 def test_adapting_takes_any_source_and_gives_a_plain_module(run):
     model, x = load(run), DOMAINS[1].tensors[0]
     adapted = model.adapt(x)
-    assert type(adapted) is torch.nn.Sequential and adapted.prototype.count == 400
+    assert adapted.prototype.count == 400 and not any("encoder" in name for name in adapted.state_dict())
     for source in (x.numpy().astype(float), DataLoader(DOMAINS[1], 7, shuffle=True), DOMAINS[1], iter(x.split(150))):
         torch.testing.assert_close(model.adapt(source)(x), adapted(x), atol=1e-4, rtol=1e-4)
     before = adapted(x)
@@ -140,5 +140,5 @@ def test_predict_on_odd_names_several_sites_and_another_scale(daerm, tmp_path):
 def test_vectors_on_another_scale_are_refused_or_warned_of(run, daerm, tmp_path):
     np.savez(tmp_path / "x.npz", x=DOMAINS[1].tensors[0] / 100)
     command = ["predict", run, tmp_path / "x.npz", "--output", tmp_path / "p.csv"]
-    assert "Scale them as in training" in daerm(*command, code=2)
-    assert "Scale them as in training" in daerm(*command, "--allow_suspect")
+    assert "in the units of the training data" in daerm(*command, code=2)
+    assert "in the units of the training data" in daerm(*command, "--allow_suspect")

@@ -23,7 +23,7 @@ def ill(tmp_path, monkeypatch):
 def names_after(page):
     names = {}
     for example in code_blocks(page):
-        exec(example.replace("steps=201", "steps=31, hparams={'proto_steps': 5}"), names)
+        exec(example.replace("steps=201", "steps=50"), names)
     return names
 
 
@@ -34,5 +34,7 @@ def test_the_readme_classifies_the_new_site(ill):
 def test_the_examples_run_and_agree(ill):
     names = names_after("docs/python.md")
     assert (names["labels"] == ill[160:]).mean() > 0.9
-    np.testing.assert_allclose(names["logits"].detach().softmax(1), names["probabilities"], atol=1e-5)
+    assert (names["logits"].argmax(1).numpy() == names["later_labels"]).all()
+    assert (names["later_labels"] == ill[160:]).mean() > 0.9
+    assert "and 30 labels" in names["taught"].summary
     assert names["results"]["test_score"].min() > 0.9

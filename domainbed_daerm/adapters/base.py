@@ -18,19 +18,19 @@ class Reference:
         The share of each class in training.
     moments : Tensor of shape (2, channels)
         The mean and the standard deviation of the inputs of the early batch norms.
+    column_moments : Tensor of shape (3, columns)
+        For vectors, each column's mean, its variance within a domain, and the variance of the domains' means.
     class_means : Tensor of shape (classes, columns)
         For vectors, the mean input of each class, with each training domain's offset taken out.
     offset_noise : float
         The variance of a vector within its class and domain, over the variance of the domains' offsets.
-    input_size : float
-        The root mean square of the inputs.
     """
 
     class_mix: Tensor | None = None
     moments: Tensor | None = None
+    column_moments: Tensor | None = None
     class_means: Tensor | None = None
     offset_noise: float | None = None
-    input_size: float | None = None
 
 
 class Adapter:

@@ -1,4 +1,4 @@
-"""The moment step: make the early batch norms see a new domain as if it had the training domains' moments.
+"""Making the early batch norms see a new domain as if it had the training domains' moments.
 
 Early layers respond to style and late ones to classes. Matching the late ones too would erase a real difference in the
 class mix, so only the first half is matched. After AdaBN (Li et al., 2016) and Schneider et al. (2020).
@@ -13,27 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..data.feeding.support import Support
-from .base import Adapter, Reference
 from .layers import unshare
-from .registry import register_adapter
 
 _SHARE = 0.5  # of the way from the training domains' moments to the support's
 _PRIOR_INPUTS = 4  # a support of this size goes only half as far
-
-
-@register_adapter
-class MomentStep(Adapter):
-    """Matches the mean and deviation at each early batch norm. It leaves a network without any as it is."""
-
-    name = "moments"
-    unshares_layers = True
-
-    def fit(self, network: nn.Module, support: Support, reference: Reference) -> nn.Module:
-        """See `Adapter.fit`."""
-        if reference.moments is not None:
-            match(network, support, reference.moments)
-        return network
 
 
 def early_norms(network: nn.Module) -> list[Any]:

@@ -1,5 +1,6 @@
-"""Measuring the statistics of the training domains that adapters use."""
+"""Measuring the statistics of the training domains that adapting uses."""
 
+import dataclasses
 from collections.abc import Iterable
 
 import torch
@@ -17,35 +18,43 @@ _USUAL_OFFSET_NOISE = 4.0
 
 
 @torch.no_grad()
-def measure_reference(network: nn.Module, batches: Iterable[Tensor]) -> Reference:
-    """Measure every statistic on some training inputs. The network's predictions stand in for their labels.
+def measure_reference(network: nn.Module, domains: Iterable[Iterable[Tensor]], with_norms: bool) -> Reference:
+    """Measure the statistics on some training inputs. The network's predictions stand in for their labels.
 
     Parameters
     ----------
     network : torch.nn.Module
         Maps a batch to logits. It is left as it is.
-    batches : iterable of Tensor
-        Training inputs on the network's device. A few hundred are enough.
+    domains : iterable of iterables of Tensor
+        For each training domain, some batches on the network's device.
+    with_norms : bool
+        Whether to measure `moments` too, which takes a second pass.
     """
-    batches = list(batches)
+    batches_by_domain = [list(batches) for batches in domains]
+    batches = [x for own_batches in batches_by_domain for x in own_batches]
     network = sharing_copy(network)
     probabilities = torch.cat([network(x).float().softmax(1) for x in batches])
-    x = torch.cat(batches)
-
-    class_means = None
-    offset_noise = None
-    if x.dim() == 2:
-        predicted = probabilities.argmax(1)
-        one_domain = torch.zeros_like(predicted)
-        class_means, offset_noise = fit_class_means(x, predicted, one_domain, probabilities.shape[1])
     class_sizes = probabilities.sum(0) + _PRIOR_INPUTS
-    return Reference(
-        class_mix=class_sizes / class_sizes.sum(),
-        moments=moments.measure(network, batches) if moments.early_norms(network) else None,
+    reference = Reference(class_sizes / class_sizes.sum(), moments.measure(network, batches) if with_norms else None)
+    if batches[0].dim() != 2:
+        return reference
+
+    rows_by_domain = [torch.cat(own_batches) for own_batches in batches_by_domain]
+    positions = torch.cat([torch.full((len(rows),), number) for number, rows in enumerate(rows_by_domain)])
+    classes = probabilities.shape[1]
+    class_means, offset_noise = fit_class_means(torch.cat(batches), probabilities.argmax(1), positions, classes)
+    return dataclasses.replace(
+        reference,
+        column_moments=_column_moments(rows_by_domain),
         class_means=class_means,
         offset_noise=offset_noise,
-        input_size=float(x.float().square().mean().sqrt()),
     )
+
+
+def _column_moments(rows_by_domain: list[Tensor]) -> Tensor:
+    means = torch.stack([rows.mean(0) for rows in rows_by_domain])
+    variances = torch.stack([(rows - mean).square().mean(0) for rows, mean in zip(rows_by_domain, means)])
+    return torch.stack([means.mean(0), variances.mean(0), means.var(0, unbiased=False)])
 
 
 def fit_class_means(x: Tensor, labels: Tensor, domains: Tensor, classes: int) -> tuple[Tensor, float]:

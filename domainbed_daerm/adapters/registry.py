@@ -1,24 +1,22 @@
-"""The adapters by name, and the function that applies several in turn."""
+"""The names that the setting `calibrate` takes."""
 
-import copy
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
-import torch
 from torch import nn
 
-from ..core.devices import device_of
 from ..core.errors import DaermError, choices_hint
 from ..core.extensions import IMPORT_VARIABLE, import_extensions
-from ..core.seeding import seeded
 from ..data.feeding.support import Support
 from .base import Adapter, Reference
-from .layers import sharing_copy
+from .layers import independent_copy
 
 AdapterClass = TypeVar("AdapterClass", bound=type[Adapter])
 
-_SHORTHANDS = {"none": [], "both": ["moments", "classes"], "auto": ["moments", "safe_classes"]}
+_SHORTHANDS = {"none": [], "both": ["moments", "classes"], "auto": ["moments", "classes"]}
+_CORRECTIONS = {"offset": "offset", "moments": "moments", "classes": "classes", "safe_classes": "classes"}
 _registered: dict[str, type[Adapter]] = {}
 
 
@@ -51,10 +49,11 @@ def register_adapter(adapter: AdapterClass) -> AdapterClass:
     if not isinstance(adapter, type) or not issubclass(adapter, Adapter):
         raise DaermError(f"{adapter!r} cannot be registered as an adapter. Derive it from Adapter.")
     name = vars(adapter).get("name")
-    if not isinstance(name, str) or not re.fullmatch(r"\w+", name) or name in _SHORTHANDS:
+    taken = [*_SHORTHANDS, *_CORRECTIONS]
+    if not isinstance(name, str) or not re.fullmatch(r"\w+", name) or name in taken:
         raise DaermError(
             f"The adapter {adapter.__name__} needs a `name` of its own, made of letters, digits and underscores. "
-            f"It cannot be one of {', '.join(_SHORTHANDS)}."
+            f"It cannot be one of {', '.join(taken)}."
         )
     namesake = _registered.get(name, adapter)
     if namesake.__module__ != adapter.__module__:  # the same module may be reloaded
@@ -63,41 +62,64 @@ def register_adapter(adapter: AdapterClass) -> AdapterClass:
     return adapter
 
 
-def adapters_named(recipe: str) -> list[Adapter]:
-    """The adapters that a value of the setting `calibrate` stands for, in the order in which they run.
+@dataclass(frozen=True)
+class Steps:
+    """What a value of the setting `calibrate` stands for.
+
+    Attributes
+    ----------
+    offset, moments, classes : bool
+        Which of the `Calibrator`'s own corrections are on.
+    before, after : list of Adapter
+        The adapters that are named before `classes`, and after it.
+    """
+
+    offset: bool
+    moments: bool
+    classes: bool
+    before: list[Adapter]
+    after: list[Adapter]
+
+
+def steps_named(calibrate: str) -> Steps:
+    """Read a value of the setting `calibrate`.
 
     Parameters
     ----------
-    recipe : str
-        `none`, `both`, `auto`, or names of adapters joined by `+`. Anything else raises a DaermError. For `auto`
-        these are the steps that run where nothing could be chosen.
+    calibrate : str
+        `none`, `both`, `auto`, or names joined by `+`. Anything else raises a DaermError.
     """
-    names = _SHORTHANDS[recipe] if recipe in _SHORTHANDS else [name.strip() for name in recipe.split("+")]
+    names = _SHORTHANDS[calibrate] if calibrate in _SHORTHANDS else [name.strip() for name in calibrate.split("+")]
     import_extensions()
+    joinable = [*_CORRECTIONS, *_registered]
     for name in names:
         if name in _SHORTHANDS:
-            raise DaermError(f"In calibrate={recipe!r}, {name!r} must stand alone. Join only {', '.join(_registered)}.")
-        if name not in _registered:
+            raise DaermError(f"In calibrate={calibrate!r}, {name!r} must stand alone. Join only {', '.join(joinable)}.")
+        if name not in joinable:
             raise DaermError(
-                f"Unknown adapter {name!r} in `calibrate`. {choices_hint(name.lower(), [*_SHORTHANDS, *_registered])} "
+                f"Unknown adapter {name!r} in `calibrate`. {choices_hint(name.lower(), [*_SHORTHANDS, *joinable])} "
                 f"Join several with +. If a module of yours registers it, name that module in {IMPORT_VARIABLE}."
             )
-    return [_registered[name]() for name in names]
+    corrections = [_CORRECTIONS.get(name) for name in names]
+    cut = corrections.index("classes") if "classes" in corrections else len(names)
+    return Steps(
+        offset="offset" in corrections,
+        moments="moments" in corrections,
+        classes="classes" in corrections,
+        before=[_registered[name]() for name in names[:cut] if name in _registered],
+        after=[_registered[name]() for name in names[cut:] if name in _registered],
+    )
 
 
-@torch.no_grad()
 def apply_adapters(
     adapters: Sequence[Adapter],
     network: nn.Module,
     support: Support,
     reference: Reference,
 ) -> nn.Module:
-    """A copy of `network` that each adapter in turn has fitted to `support`. `network` is left as it is."""
-    adapted = sharing_copy(network)
-    # An adapter may draw random numbers, if only to build a layer. That must not change the training around it.
-    with seeded(0, device_of(network)):
-        for adapter in adapters:
-            if not adapter.unshares_layers:
-                adapted = copy.deepcopy(adapted)
-            adapted = adapter.fit(adapted, support, reference)
-    return adapted
+    """`network` after each adapter in turn has fitted it to `support`. It must be a `sharing_copy`."""
+    for adapter in adapters:
+        if not adapter.unshares_layers:
+            network = independent_copy(network)
+        network = adapter.fit(network, support, reference)
+    return network

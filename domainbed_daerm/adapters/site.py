@@ -1,81 +1,67 @@
-"""Fitting any network to a site with care: the support is screened, and `class_mix` is honoured."""
+"""All that is known of the site that is being adapted to."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..core.errors import warn
-from ..data.feeding.support import Support
-from .base import Adapter, Reference
-from .classes import ClassStep
-from .coverage import Coverage
-from .layers import sharing_copy
-from .offset import OffsetStep
-from .registry import apply_adapters
+from ..data.feeding.support import Frozen, Support
 from .screening import Screened
 
 
-@torch.no_grad()
-def fit_to_site(
-    adapters: Sequence[Adapter],
-    network: nn.Module,
-    support: Support,
-    reference: Reference,
-    class_mix: str = "support",
-) -> nn.Module:
-    """A copy of `network`, fitted to the site. An algorithm with prototypes does this in `Calibration`.
+@dataclass(frozen=True)
+class Labelled:
+    """Some inputs of a site, as the network takes them, and the number of each one's class on the CPU."""
+
+    batches: list[Tensor]
+    labels: Tensor
+
+
+class SiteInputs(Support):
+    """A screened support that also tells what will be classified, and which labels are known.
 
     Parameters
     ----------
-    adapters : sequence of Adapter
-    network : torch.nn.Module
-        Maps a batch of inputs to logits.
     support : Support
         It must bear being read more than once.
-    reference : Reference
-    class_mix : str
-        The setting of this name.
+    to_come : iterable of Tensor, or None
+        A sample of the inputs that will be classified. It is `support` itself if that stands for them. With None,
+        they are unknown, and are expected to have the training mix of classes.
+    labelled : Labelled, optional
     """
-    support = screened(support, reference.input_size)
-    if class_mix == "training":
-        adapters = for_training_mix(adapters, sharing_copy(network), support, reference)
-    return apply_adapters(adapters, network, support, reference)
 
+    def __init__(self, support: Support, to_come: Iterable[Tensor] | None, labelled: Labelled | None = None) -> None:
+        self.support = support
+        self.position = support.position
+        self.to_come = to_come
+        self.labelled = labelled
 
-def screened(support: Support, input_size: float | None) -> Support:
-    """The support without junk and copies. A training domain's stays whole, since the network learnt from all of it."""
-    if support.position is not None or isinstance(support, Screened):
-        return support
-    kept = Screened(support, input_size)
-    if kept.junk:
-        warn(
-            f"Of one domain's inputs to adapt to, {len(kept.junk)} look like junk, such as a code for a missing value "
-            "or a blank picture, and were left out. `daerm predict` names them."
-        )
-    return kept
+    @classmethod
+    def of_sample(cls, support: Support, input_size: float | None, class_mix: str | None) -> "SiteInputs":
+        """For a random sample of the inputs that will be scored, which is what a training job adapts to.
 
+        Parameters
+        ----------
+        support : Support
+        input_size : float or None
+            The root mean square of the training inputs.
+        class_mix : str or None
+            The setting of this name.
+        """
+        # A training domain's support stays whole, since the network learnt from all of it.
+        if support.position is None:
+            support = Screened(support, input_size)
+            if support.junk:
+                warn(
+                    f"Of one domain's inputs to adapt to, {len(support.junk)} look like junk, such as a code for a "
+                    "missing value or a blank picture, and were left out. `daerm predict` names them."
+                )
+        return cls(support, None if class_mix == "training" else support)
 
-def for_training_mix(
-    adapters: Sequence[Adapter],
-    predict: Callable[[Tensor], Tensor],
-    support: Support,
-    reference: Reference,
-) -> list[Adapter]:
-    """The adapters for a site whose inputs will have the training mix of classes, whatever the support has.
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.support)
 
-    The class step then learns no mix. It and the offset step also fade as the support lacks classes, since they would
-    move the classes that it has at the cost of the others.
-    """
-    assert reference.class_mix is not None
-    likeness = Coverage.of(predict, support, reference.class_mix).likeness
-    faded: list[Adapter] = []
-    for adapter in adapters:
-        if isinstance(adapter, ClassStep):
-            faded.append(dataclasses.replace(adapter, strength=likeness * adapter.strength, learns_mix=False))
-        elif isinstance(adapter, OffsetStep):
-            faded.append(dataclasses.replace(adapter, strength=likeness * adapter.strength))
-        else:
-            faded.append(adapter)
-    return faded
+    def through(self, network: Frozen) -> Iterable[Tensor]:
+        """See `Support.through`."""
+        return self.support.through(network)

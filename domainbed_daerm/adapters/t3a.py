@@ -7,7 +7,7 @@ from torch.nn.functional import linear, normalize
 from ..data.feeding.support import Support
 from .base import Adapter, Reference
 from .entropy import entropy
-from .layers import LastLayer, unshare
+from .layers import LastLayer
 from .registry import register_adapter
 
 
@@ -25,16 +25,12 @@ class T3A(Adapter):
     def fit(self, network: nn.Module, support: Support, reference: Reference) -> nn.Module:
         """See `Adapter.fit`."""
         last = LastLayer.of(network, support)
-        layer = last.layer
-        with torch.autocast(layer.weight.device.type, enabled=False):
+        weight, bias = last.matrix[:, :-1], last.matrix[:, -1]
+        with torch.autocast("cpu", enabled=False):
             # The rows of the trained weights count as inputs too, so that a class which the support lacks has one.
-            features = torch.cat([layer.weight, last.features.to(layer.weight)])
-            templates = self._templates(features, linear(features, layer.weight, layer.bias))
-        unshare(layer)
-        layer.weight.copy_(templates)
-        if layer.bias is not None:
-            layer.bias.zero_()
-        return network
+            features = torch.cat([weight, last.features])
+            templates = self._templates(features, linear(features, weight, bias))
+        return last.replaced_by(torch.column_stack([templates, torch.zeros_like(bias)]))
 
     def _templates(self, features: Tensor, logits: Tensor) -> Tensor:
         """Rows of unit length, in the shape (classes, width)."""

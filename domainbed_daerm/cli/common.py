@@ -1,6 +1,7 @@
 """Arguments that several commands share."""
 
 import argparse
+import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ from ..core.errors import DaermError, few, warn
 from ..settings.metrics import METRICS
 
 if TYPE_CHECKING:
+    from ..data.domains import Domain
     from ..data.sites import Unlabelled
     from ..model import Model
 
@@ -96,8 +98,39 @@ def add_class_mix(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--class_mix",
         choices=("support", "training"),
-        help="whose class mix the inputs to classify have; say training if the support lacks classes that they have",
+        help="whose class mix the inputs to classify have (default: their own in predict, and training in export)",
     )
+
+
+def add_labelled(parser: argparse.ArgumentParser) -> None:
+    """Add --labelled."""
+    parser.add_argument(
+        "--labelled",
+        type=path,
+        metavar="FILE",
+        help="some inputs of the site with their labels: a table, manifest, .npz, or folder of classes",
+    )
+
+
+def open_labels_for(model: "Model", inputs: "Unlabelled", args: argparse.Namespace) -> "dict[str | None, Domain]":
+    """Read and check what --labelled names, for each site of `inputs` that it has."""
+    if args.labelled is None:
+        return {}
+
+    from ..data.few_labels import open_few_labels
+    from ..data.sites import checking_for_scoring
+    from ..settings.reading import Reading
+
+    # A folder's --layout names the sites' level, and the classes are the level below it.
+    layout = f"{args.layout}/class" if args.layout and "class" not in args.layout else args.layout
+    reading = Reading.among(vars(args) | {"layout": layout if args.labelled.is_dir() else None})
+    checking = checking_for_scoring(args.skip_unreadable, model.intake.columns)
+    checking = dataclasses.replace(checking, skips_unlabelled=True)
+    settings = model.trained.settings
+    by_site = open_few_labels(args.labelled, inputs.by_site().keys(), model.classes, settings, reading, checking)
+    for labelled in by_site.values():
+        model.intake.check_arrays(labelled.inputs, None, reading)
+    return by_site
 
 
 def add_unlabelled(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..core.errors import DaermError, few, warn
 from ..settings.metrics import ACCURACY, BALANCED, METRICS, Metric, metrics_to_show
-from .common import DATA_HELP, add_device, add_metric, add_model, add_output, add_reading, check_output
+from .common import DATA_HELP, add_device, add_metric, add_model, add_output, add_reading, check_output, positive
 
 if TYPE_CHECKING:
     from ..data.domains import Domain
@@ -41,6 +41,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="RECIPE",
         help="also score the same weights with each of these values of the setting calibrate, such as none or t3a",
+    )
+    parser.add_argument(
+        "--labels",
+        nargs="*",
+        type=positive,
+        default=[10, 30, 100],
+        metavar="COUNT",
+        help="also score with so many labels of the inputs that are adapted to (default: 10 30 100)",
     )
     add_output(parser, "FILE.csv")
     add_reading(parser)
@@ -74,12 +82,17 @@ def run(args: argparse.Namespace) -> None:
 
     metric = METRICS[args.metric]
     classes = len(dataset.classes)
-    scores = {scored.name: _score(model, methods, scored, support, classes, metric) for scored, support in parts}
-    _write_csv(args, scores, dataset.classes, metric)
+    scores = {}
+    for scored, support in parts:
+        own_methods = methods | _learning_methods(model, support, args.labels)
+        scores[scored.name] = _score(model, own_methods, scored, support, classes, metric)
+    learners = [_with_labels(count) for count in sorted(set(args.labels))]
+    learners = [name for name in learners if any(name in by_method for by_method in scores.values())]
+    _write_csv(args, scores, list(methods), learners, dataset.classes, metric)
     support_sizes = [min(len(support), model.trained.settings.proto_points) for _, support in parts]
     size_range = " to ".join(map(str, sorted({min(support_sizes), max(support_sizes)})))
     print(f"The model adapted to {size_range} inputs of each site, without their labels. Those are not scored.\n")
-    _print_tables(scores, metric)
+    _print_tables(scores, list(methods), learners, metric)
     if model.trained.reads_support:
         print(_MEANING_OF_UNADAPTED)
     print(f"Wrote these, and each class's accuracy, to {args.output}. It has fractions, not percent.")
@@ -93,6 +106,26 @@ def _methods(model: Model, recipes: list[str]) -> dict[str, Adapt]:
     for recipe in recipes:
         methods[f"calibrate={recipe}"] = adapting(model.calibrated_by(recipe))
     return methods
+
+
+def _learning_methods(model: Model, support: Domain, counts: list[int]) -> dict[str, Adapt]:
+    """Adapting with the first labels of the support, for each count that it has. Its rows are never scored."""
+    import numpy as np
+
+    if support.labels.ndim > 1 or not model.takes_labels:
+        return {}
+    known_rows = np.flatnonzero(support.labels < len(model.classes))
+    return {
+        _with_labels(count): functools.partial(
+            model.adapt_to, is_representative=True, labelled=support.take(known_rows[:count])
+        )
+        for count in counts
+        if count <= len(known_rows)
+    }
+
+
+def _with_labels(count: int) -> str:
+    return f"labels={count}"
 
 
 def _score(
@@ -117,19 +150,32 @@ def _score(
     return {method: by_split["in"] for method, by_split in by_method.items()}
 
 
-def _write_csv(args: argparse.Namespace, scores: ScoresBySite, classes: list[str], metric: Metric) -> None:
-    """Each method's accuracy comes first, for sites and classes. The other metrics follow, for sites only."""
+def _value(by_method: dict[str, Scores], method: str, metric: str) -> float:
+    """NaN if the metric is undefined, or the site has too few labels for the method."""
+    return by_method[method].value(metric) if method in by_method else math.nan
+
+
+def _write_csv(
+    args: argparse.Namespace,
+    scores: ScoresBySite,
+    methods: list[str],
+    learners: list[str],
+    classes: list[str],
+    metric: Metric,
+) -> None:
+    """Each method's accuracy comes first, for sites and classes. The rest is for sites only."""
     from ..data.readers.manifest import write_manifest
 
-    methods = list(next(iter(scores.values())))
     other_metrics = [name for name in dict.fromkeys([BALANCED.name, metric.name, "log_loss"]) if name != ACCURACY.name]
     header = ["domain", "class", "count", "accuracy", *methods[1:]]
     header += [name if method == _ADAPTED else f"{method}_{name}" for name in other_metrics for method in methods]
+    header += learners
 
     rows = []
     for site, by_method in scores.items():
         adapted = by_method[_ADAPTED]
         values = [by_method[method].value(name) for name in [ACCURACY.name, *other_metrics] for method in methods]
+        values += [_value(by_method, learner, ACCURACY.name) for learner in learners]
         rows.append([site, "", adapted.count, *("" if math.isnan(value) else f"{value:.4f}" for value in values)])
         for label, count in enumerate(adapted.class_counts):
             if count:
@@ -139,23 +185,28 @@ def _write_csv(args: argparse.Namespace, scores: ScoresBySite, classes: list[str
     write_manifest(args.output, header, rows)
 
 
-def _print_tables(scores: ScoresBySite, metric: Metric) -> None:
+def _print_tables(scores: ScoresBySite, methods: list[str], learners: list[str], metric: Metric) -> None:
     from ..report.rendering import render
     from ..report.tables import Score, Table
 
-    def table(title: str, name: str, as_cell: Callable[[float], object]) -> Table:
+    def table(title: str, name: str, as_cell: Callable[[float], object], headings: dict[str, str]) -> Table:
         rows = []
         for site, by_method in scores.items():
-            values = [method.value(name) for method in by_method.values()]
+            values = [_value(by_method, method, name) for method in headings]
             cells = [None if math.isnan(value) else as_cell(value) for value in values]
             rows.append([site, by_method[_ADAPTED].count, *cells])
-        recipes = list(next(iter(scores.values())))[2:]
-        return Table(title, ["Site", "Inputs scored", "Adapted", "Unadapted", *recipes], rows)
+        return Table(title, ["Site", "Inputs scored", *headings.values()], rows)
 
+    def percent(value: float) -> Score:
+        return Score(100 * value)
+
+    headings = {method: method for method in methods} | {_ADAPTED: "Adapted", _UNADAPTED: "Unadapted"}
     imbalance = max(by_method[_ADAPTED].imbalance for by_method in scores.values())
-    tables = [
-        table(f"{shown.title} in percent", shown.name, lambda value: Score(100 * value))
-        for shown in metrics_to_show(metric, imbalance)
-    ]
-    tables.append(table("Log loss, of which less is better", "log_loss", lambda value: f"{value:.3f}"))
+    shown = metrics_to_show(metric, imbalance)
+    tables = [table(f"{each.title} in percent", each.name, percent, headings) for each in shown]
+    tables.append(table("Log loss, of which less is better", "log_loss", lambda value: f"{value:.3f}", headings))
+    if learners:
+        by_count = {_ADAPTED: _with_labels(0)} | {learner: learner for learner in learners}
+        title = f"{metric.title} in percent, with labels for some of the inputs that were adapted to"
+        tables.append(table(title, metric.name, percent, by_count))
     print(render(tables, "text"))

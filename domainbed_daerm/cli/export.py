@@ -2,13 +2,20 @@
 
 import argparse
 import json
-from typing import TYPE_CHECKING
 
 from ..core.errors import DaermError, few
-from .common import add_class_mix, add_device, add_model, add_output, add_unlabelled, check_output, open_for, path
-
-if TYPE_CHECKING:
-    import numpy as np
+from .common import (
+    add_class_mix,
+    add_device,
+    add_labelled,
+    add_model,
+    add_output,
+    add_unlabelled,
+    check_output,
+    open_for,
+    open_labels_for,
+    path,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("--support", type=path, required=True, metavar="IMAGES", help="the site's unlabelled inputs")
     parser.add_argument("--test_envs", metavar="NAME", help="the site to adapt to, if the support holds several")
+    add_labelled(parser)
     add_class_mix(parser)
     add_output(parser, "FILE.pt2|FILE.onnx")
     add_unlabelled(parser)
@@ -35,8 +43,12 @@ def run(args: argparse.Namespace) -> None:
     check_exportable(args.output)
     model = load(args.model).to(choose_device(args.device))
     support = open_for(model, args.support, args)
-    rows = _rows_of_site(support.by_site(), args)
-    adapted = model.adapt_to_rows(support, rows, args.class_mix)
+    site = _chosen_site(list(support.by_site()), args)
+    rows = support.by_site()[site]
+    labelled = open_labels_for(model, support, args)
+    if labelled and site not in labelled:
+        raise DaermError(f"{args.labelled} has no labels of the site {site!r}. Add some, or leave out --labelled.")
+    adapted = model.adapt_to_rows(support, rows, args.class_mix, labelled=labelled.get(site))
     print(adapted.summary)
     first_inputs = support.inputs.take(rows[:5])
     network, example, preprocessing = model.for_export(adapted, first_inputs)
@@ -53,14 +65,14 @@ def run(args: argparse.Namespace) -> None:
     print(f"Its logits are within {error:.1g} of the adapted model's.")
 
 
-def _rows_of_site(rows_by_site: "dict[str | None, np.ndarray]", args: argparse.Namespace) -> "np.ndarray":
-    """The rows of the support's only site, or of the one that --test_envs names."""
+def _chosen_site(sites: list[str | None], args: argparse.Namespace) -> str | None:
+    """The support's only site, or the one that --test_envs names."""
     from ..data.names import ordered
     from ..data.splits import find_domains
 
-    if args.test_envs is None and len(rows_by_site) == 1:
-        return next(iter(rows_by_site.values()))
-    names = ordered(site for site in rows_by_site if site is not None)
+    if args.test_envs is None and len(sites) == 1:
+        return sites[0]
+    names = ordered(site for site in sites if site is not None)
     if not names:
         raise DaermError(f"{args.support} names no sites. Leave out --test_envs, or see --columns and --layout.")
     chosen = find_domains([args.test_envs], names) if args.test_envs else range(len(names))
@@ -69,4 +81,4 @@ def _rows_of_site(rows_by_site: "dict[str | None, np.ndarray]", args: argparse.N
             f"{args.support} holds {len(names)} sites, and an export is adapted to one. "
             f"Name one of {few(names)} in --test_envs."
         )
-    return rows_by_site[names[chosen[0]]]
+    return names[chosen[0]]

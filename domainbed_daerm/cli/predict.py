@@ -6,7 +6,18 @@ import argparse
 import textwrap
 from typing import TYPE_CHECKING
 
-from .common import add_class_mix, add_device, add_model, add_output, add_unlabelled, check_output, open_for, path
+from .common import (
+    add_class_mix,
+    add_device,
+    add_labelled,
+    add_model,
+    add_output,
+    add_unlabelled,
+    check_output,
+    open_for,
+    open_labels_for,
+    path,
+)
 
 if TYPE_CHECKING:
     import numpy as np
@@ -19,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("images", type=path, metavar="IMAGES", help="a folder, manifest, table, or .npz with `x`")
     parser.add_argument("--support", type=path, help="other inputs of the same sites, to adapt to (default: IMAGES)")
     parser.add_argument("--probabilities", action="store_true", help="add a column for every class")
+    add_labelled(parser)
     add_class_mix(parser)
     add_output(parser, "FILE.csv")
     add_unlabelled(parser)
@@ -37,9 +49,17 @@ def run(args: argparse.Namespace) -> None:
     model = load(args.model).to(choose_device(args.device))
     inputs = open_for(model, args.images, args, adapts=not args.support)
     support = open_for(model, args.support, args) if args.support else inputs
+    labelled = open_labels_for(model, inputs, args)
 
-    def adapt_to_site(site: str | None, rows: np.ndarray) -> nn.Module:
-        adapted = model.adapt_to_rows(support, rows, args.class_mix, is_representative=not args.support)
+    def adapt_to_site(site: str | None, support_rows: np.ndarray, rows: np.ndarray) -> nn.Module:
+        adapted = model.adapt_to_rows(
+            support,
+            support_rows,
+            args.class_mix,
+            is_representative=not args.support,
+            to_come=inputs.inputs.take(rows),
+            labelled=labelled.get(site),
+        )
         print(adapted.summary if site is None else f"{site}:\n{textwrap.indent(str(adapted.summary), '  ')}")
         return adapted
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .columns import Columns
 from .inputs import Inputs
+from .straightening import Straightening, StraighteningLayer
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,14 @@ class ColumnTransform:
         Their standard deviations, or None if the numbers keep their scale.
     columns
         Those of a table, with only the categories that the training rows have. An array has none.
+    straightening
+        What is done to the standardised numbers for the table network, or None if nothing is.
     """
 
     means: list[float]
     deviations: list[float] | None
     columns: Columns | None
+    straightening: Straightening | None = None
 
     @classmethod
     def from_json(cls, stored: dict[str, Any] | None) -> "ColumnTransform | None":
@@ -37,7 +41,8 @@ class ColumnTransform:
         if stored is None:
             return None
         columns = Columns(**stored["columns"]) if stored["columns"] else None
-        return cls(stored["means"], stored["deviations"], columns)
+        straightening = Straightening(**stored["straightening"]) if stored.get("straightening") else None
+        return cls(stored["means"], stored["deviations"], columns, straightening)
 
     @property
     def raw_shape(self) -> tuple[int]:
@@ -89,9 +94,23 @@ class ColumnLayer(nn.Module):
         self.register_buffer("category_codes", torch.tensor([code for _, code in indicators], dtype=torch.float32))
         self.register_buffer("means", torch.tensor(transform.means, dtype=torch.float32))
         self.register_buffer("factors", _factors(transform.deviations))
+        self.straighten = StraighteningLayer(transform.straightening) if transform.straightening else None
 
     def forward(self, x: Tensor) -> Tensor:
-        """The inputs. A category that is missing or unknown sets none of its column's indicators."""
+        """The network's inputs."""
+        return self.straightened(self.standardised(x))
+
+    def straightened(self, standardised: Tensor) -> Tensor:
+        """The second half of `forward`. It leaves the categories' indicators as they are."""
+        if self.straighten is None:
+            return standardised
+        count = len(self.number_places)
+        if count == standardised.shape[1]:
+            return self.straighten(standardised)
+        return torch.cat([self.straighten(standardised[:, :count]), standardised[:, count:]], dim=1)
+
+    def standardised(self, x: Tensor) -> Tensor:
+        """The first half, after which a wild cell still looks wild. An unknown category sets no indicator."""
         x = x.to(self.means.dtype)
         has_categories = len(self.number_places) < x.shape[1]
         numbers = x.index_select(1, self.number_places) if has_categories else x
@@ -120,15 +139,18 @@ def _factors(deviations: Sequence[float] | None) -> Tensor | None:
 
 
 class TransformedInputs(Inputs):
-    """Raw rows that pass through a `ColumnLayer` a batch at a time, so that the data is held only once."""
+    """Raw rows that pass through a `ColumnLayer`: all `at_once`, or else a batch at a time, which saves memory."""
 
-    def __init__(self, raw: Inputs, layer: ColumnLayer) -> None:
+    def __init__(self, raw: Inputs, layer: ColumnLayer, at_once: bool) -> None:
         self.raw = raw
         self.rows = np.arange(len(raw))
         self.layer = layer
+        self._ready = layer(raw.load(self.rows)) if at_once else None
 
     def load(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
         """The network's inputs at `indices`."""
+        if self._ready is not None:
+            return self._ready.index_select(0, torch.from_numpy(self.rows[indices]))
         return self.layer(self.raw.load(self.rows[indices]))
 
 

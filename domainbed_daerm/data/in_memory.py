@@ -89,6 +89,19 @@ def unlabelled(x: Any, domains: Any, intake: Intake, settings: Settings) -> Unla
     return dataclasses.replace(found, sites=np.array(names)[numbers])
 
 
+def of_one_site(x: Any, intake: Intake, settings: Settings) -> Unlabelled:
+    """`unlabelled`, for a module that serves one site. Pooling several would give each the others' corrections."""
+    found = unlabelled(x, None, intake, settings)
+    sites = [str(site) for site in found.by_site()]
+    if len(sites) > 1:
+        column = (intake.columns.roles if intake.columns else {}).get("domain", "domain")
+        raise DaermError(
+            f"The column {column!r} names the {len(sites)} sites {few(sites)}, and an adapted model is for "
+            "one. Give the rows of one site, or use the trained model's `predict`, which adapts to each."
+        )
+    return found
+
+
 def _unnamed(inputs: Inputs) -> Unlabelled:
     if len(inputs) == 0:
         raise DaermError(_NO_INPUTS)

@@ -72,7 +72,15 @@ class Intake:
 
     def for_network(self, x: Tensor) -> Tensor:
         """A batch as the network saw its inputs in training."""
-        return x if self._layer is None else self._layer.to(x.device)(x)
+        return self.straightened(self.standardised(x))
+
+    def standardised(self, x: Tensor) -> Tensor:
+        """The first half of `for_network`, after which a wild cell or a wrong unit still shows."""
+        return x if self._layer is None else self._layer.to(x.device).standardised(x)
+
+    def straightened(self, standardised: Tensor) -> Tensor:
+        """The second half."""
+        return standardised if self._layer is None else self._layer.straightened(standardised)
 
     def taking_raw_inputs(self, network: nn.Module, device: torch.device) -> nn.Module:
         """`network` as a module that takes the batches that are given out here."""
@@ -171,7 +179,7 @@ class Intake:
             return None
         if problem := units_problem(self.transform, x.detach().cpu().float()):
             return problem
-        x = self.for_network(x)
+        x = self.standardised(x)
         low = float(x.min())
         high = float(x.max())
         size = _size_of_most_rows(x)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -145,9 +146,21 @@ def open_labelled(
     The labels are numbered as in the model's `classes`, and any others past their end. With `skip`, the images that
     cannot be decoded are left out. A table must have the model's `columns`.
     """
-    root = Path(data).expanduser()
+    checking = checking_for_scoring(skip, columns)
+    return _numbered_as(classes, open_for_scoring(data, classes, settings, reading, checking), reading)
+
+
+def checking_for_scoring(skip: bool, columns: Columns | None) -> Checking:
+    """How to check labelled data for a trained model. The parameters are those of `open_labelled`."""
     show = functools.partial(summary, with_shape=False)  # the model resizes images to its own shape
-    checking = Checking(skip, show=show, is_for_scoring=True, columns=columns)
+    return Checking(skip, show=show, is_for_scoring=True, columns=columns)
+
+
+def open_for_scoring(
+    data: str, classes: Sequence[str], settings: Settings, reading: Reading, checking: Checking
+) -> Dataset:
+    """`open_labelled`, with the data's own classes. The model's `classes` only help to tell a folder's layout."""
+    root = Path(data).expanduser()
     may_be_site_folder = root.is_dir() and not reading.layout and not is_named(data)
     levels = _levels_of_one_site(root, set(classes), reading) if may_be_site_folder else None
     if levels is None:
@@ -157,9 +170,9 @@ def open_labelled(
         dataset = dataset_of_readable(read_site_tree(root, levels, reading), settings, checking)
         dataset = dataclasses.replace(dataset, reading=reading)
         check(dataset, settings, checking)
-    if dataset.columns and columns is None:
+    if dataset.columns and checking.columns is None:
         _refuse_unlike_arrays(dataset, dataset.columns)
-    return _numbered_as(classes, dataset, reading)
+    return dataset
 
 
 def _refuse_unlike_arrays(table: Dataset, columns: Columns) -> None:

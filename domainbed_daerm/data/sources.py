@@ -51,6 +51,8 @@ class Checking:
         A trained model is only scored on the data, so it need name no domain, and may have a single class.
     columns
         Those of the table that that model was trained on. A table is then read as having these.
+    skips_unlabelled
+        Pass over a table's rows that have no label, and do not stop.
     """
 
     skip_unreadable: bool = False
@@ -60,6 +62,7 @@ class Checking:
     is_stored_next: bool = False
     is_for_scoring: bool = False
     columns: Columns | None = None
+    skips_unlabelled: bool = False
 
 
 def is_named(data: str) -> bool:
@@ -155,7 +158,9 @@ def _open_path(
     elif is_feature_table(files[0], reading):
         from .readers.tables import read_feature_tables  # pandas is slow to import.
 
-        dataset = read_feature_tables(files, settings, reading, needs_domain, checking.columns if checking else None)
+        known = checking.columns if checking else None
+        skips_unlabelled = checking is not None and checking.skips_unlabelled
+        dataset = read_feature_tables(files, settings, reading, needs_domain, known, skips_unlabelled)
     else:
         refuse_drop(path, reading)
         listing = read_tables(files, reading, needs_domain)

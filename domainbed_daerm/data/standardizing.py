@@ -6,14 +6,17 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ..core.errors import DaermError, warn
+from ..settings.declared import Settings
 from ..settings.reading import warn_of_kept_reading
 from .column_transform import ColumnLayer, ColumnTransform, TransformedInputs
 from .columns import Columns
 from .domains import Dataset, Domain
 from .inputs import in_batches
+from .straightening import Straightening
 
 _MOST_VALUES = 10_000_000  # Means and deviations come from an even sample of about this many values,
 _FEWEST_ROWS = 20_000  # or of this many rows if that is more.
+_MOST_KEPT_VALUES = 20_000_000  # Data up to this size is transformed once, and not for each batch.
 
 # The limits of a sound scale. DINOv2's features have a size of 2.4, and vectors of unit length about 0.03.
 _LARGEST_SIZE = 8
@@ -24,7 +27,7 @@ _LARGEST_RATIO = 20  # between the spreads of wide and narrow columns
 _ODD_COLUMNS = 0.02  # Learnt features have a few dead or outsized columns, so this share is passed over at each end.
 
 
-def standardized(dataset: Dataset, training: Sequence[Domain], standardize: bool | None) -> Dataset:
+def standardized(dataset: Dataset, training: Sequence[Domain], settings: Settings) -> Dataset:
     """The dataset as the network is to see it. Images, and arrays that keep their scale, come back as they are.
 
     Parameters
@@ -33,14 +36,14 @@ def standardized(dataset: Dataset, training: Sequence[Domain], standardize: bool
         As it was read.
     training
         The rows to fit to. No other row has any effect on the result's `transform`.
-    standardize
-        The setting of that name. None standardises the vectors that need it.
+    settings
+        `standardize` and `table_network` decide.
     """
     if len(dataset.input_shape) != 1:
-        if standardize:
+        if settings.standardize:
             warn("`standardize` is for vectors, so these images keep their scale.")
         return dataset
-    transform = _fitted(dataset, training, standardize)
+    transform = _fitted(dataset, training, settings)
     if transform is None:
         return dataset
     if transform.network_shape == (0,):
@@ -55,7 +58,10 @@ def transformed(dataset: Dataset, transform: ColumnTransform) -> Dataset:
     if names != fitted_names or dataset.input_shape != transform.raw_shape:
         raise DaermError("This data has other columns than the model was trained on. Give the data of its run.")
     layer = ColumnLayer(transform, coded_as=dataset.columns)
-    domains = [dataclasses.replace(raw, inputs=TransformedInputs(raw.inputs, layer)) for raw in dataset.domains]
+    is_small = dataset.size * transform.network_shape[0] <= _MOST_KEPT_VALUES
+    domains = [
+        dataclasses.replace(raw, inputs=TransformedInputs(raw.inputs, layer, is_small)) for raw in dataset.domains
+    ]
     return dataclasses.replace(dataset, domains=domains, input_shape=transform.network_shape, transform=transform)
 
 
@@ -63,11 +69,17 @@ def described_transform(transform: ColumnTransform) -> str:
     """A sentence for a job's log."""
     if transform.deviations is None:
         return "The numbers keep their scale; the setting `standardize` changes that."
+    if transform.straightening:
+        return "The numbers are standardised and straightened on the training domains; see the setting `standardize`."
     return "The numbers are standardised by the training domains' means and deviations; see the setting `standardize`."
 
 
-def _fitted(dataset: Dataset, training: Sequence[Domain], standardize: bool | None) -> ColumnTransform | None:
+def _fitted(dataset: Dataset, training: Sequence[Domain], settings: Settings) -> ColumnTransform | None:
     columns = dataset.columns
+    standardize = settings.standardize
+    straightens = settings.table_network and standardize is None
+    if straightens:
+        standardize = True
     comes_from_images = dataset.preprocessing is not None
     if columns is None and (standardize is False or (standardize is None and comes_from_images)):
         return None
@@ -84,7 +96,11 @@ def _fitted(dataset: Dataset, training: Sequence[Domain], standardize: bool | No
     if columns is None and not standardize:
         return None
     known_columns = _with_known_categories(columns, training) if columns else None
-    return ColumnTransform(_rounded(means), _rounded(deviations) if standardize else None, known_columns)
+    straightening = None
+    if straightens:
+        scores = np.nan_to_num((numbers - means) / np.where(deviations > 0, deviations, np.inf))
+        straightening = Straightening.of(scores)
+    return ColumnTransform(_rounded(means), _rounded(deviations) if standardize else None, known_columns, straightening)
 
 
 def _sample(training: Sequence[Domain], width: int) -> np.ndarray:

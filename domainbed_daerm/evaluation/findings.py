@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..adapters.coverage import Coverage
 from ..adapters.screening import Screened
+from ..adapters.site import SiteInputs
 from ..method.algorithms.erm import ERM
 from ..method.encoder import DomainEncoder
 from ..method.predictor import Predictor
@@ -16,7 +16,6 @@ from .scoring import Predict
 
 _PICTURE_BATCHES = 2  # of a support of pictures, only these are classified, since that is slow
 _NAMED_CLASSES = 4
-_LEAST_LIKENESS = 0.25  # below this, a support is said to lack classes
 _USUAL_DISTANCE = 1.5
 
 
@@ -29,7 +28,9 @@ class Findings:
     trained : ERM
         The model's algorithm.
     classes : sequence of str
-    support : Screened
+    screened : Screened
+        It knows what was left out of the support.
+    site : SiteInputs
     adapted : callable
         What adapting gave.
     before, after : Tensor of shape (inputs,)
@@ -38,20 +39,23 @@ class Findings:
 
     trained: ERM
     classes: Sequence[str]
-    support: Screened
+    screened: Screened
+    site: SiteInputs
     adapted: Predict
     before: Tensor
     after: Tensor
 
     @classmethod
-    def of(cls, trained: ERM, classes: Sequence[str], support: Screened, adapted: Predict) -> "Findings":
+    def of(
+        cls, trained: ERM, classes: Sequence[str], screened: Screened, site: SiteInputs, adapted: Predict
+    ) -> "Findings":
         """Classify the support with and without adapting."""
         are_vectors = len(trained.input_shape) == 1
-        batches = list(itertools.islice(support, None if are_vectors else _PICTURE_BATCHES))
+        batches = list(itertools.islice(site, None if are_vectors else _PICTURE_BATCHES))
         unadapted = trained.unadapted()
         before = torch.cat([unadapted(x).argmax(1).cpu() for x in batches])
         after = torch.cat([adapted(x).argmax(1).cpu() for x in batches])
-        return cls(trained, classes, support, adapted, before, after)
+        return cls(trained, classes, screened, site, adapted, before, after)
 
     def summary(self) -> str:
         """A few sentences, a line each."""
@@ -64,27 +68,14 @@ class Findings:
         ]
         return "\n".join(line for line in lines if line)
 
-    def lack_of_classes(self) -> str | None:
-        """A warning, if the model learnt a class mix from a support that seems to lack many classes."""
-        calibration = self.trained.calibration
-        if calibration is None or self.trained.settings.class_mix == "training":
-            return None
-        counts = torch.bincount(self.before, minlength=len(self.classes))
-        if Coverage(counts.double(), calibration.class_mix.cpu().double()).likeness >= _LEAST_LIKENESS:
-            return None
-        return (
-            f"The inputs to adapt to seem to lack some classes: they look like {self._mix(self.before)}. The model "
-            "now expects that mix. If the inputs to come have all classes, adapt to a random sample of them, or set "
-            "class_mix to training."
-        )
-
     def _inputs(self) -> str:
-        sentence = f"Adapted to {self.support.count} inputs"
-        if self.support.copies:
-            sentence += f", after leaving out {self.support.copies} repeats"
-        calibration = self.trained.calibration
-        if calibration is not None and calibration.recipe is not None:
-            sentence += f", with {calibration.recipe.described()}"
+        sentence = f"Adapted to {self.screened.count} inputs"
+        if self.site.labelled is not None:
+            sentence += f" and {len(self.site.labelled.labels)} labels"
+        if self.screened.copies:
+            sentence += f", after leaving out {self.screened.copies} repeats"
+        if self.trained.calibrator is not None and self.site.to_come is None:
+            sentence += ", for inputs with the training mix of classes"
         return f"{sentence}."
 
     def _distance(self) -> str | None:

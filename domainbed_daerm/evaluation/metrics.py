@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.ranks import ALONE, Ranks
+from ..core.ranks import Ranks
 
 _TOP = 5
 
@@ -129,22 +129,6 @@ class Scores:
     def value(self, metric: str) -> float:
         """The metric of this name: one that `--metric` takes, "top5" or "log_loss"."""
         return getattr(self, metric)
-
-
-def score(logits: Tensor, labels: Tensor, metric: str) -> float:
-    """One metric of one set of predictions.
-
-    Parameters
-    ----------
-    logits : Tensor of shape (rows, classes)
-    labels : Tensor of shape (rows,), or (rows, k) padded with -1
-    metric : str
-        A name that `Scores.value` takes. "auroc" is NaN if the rows have just one class.
-    """
-    scores = Scores(logits.shape[1], keeps_probabilities=metric == "auroc")
-    scores.add(logits, labels)
-    scores.combine(ALONE)
-    return scores.value(metric)
 
 
 def mean_over_sites(sites: Sequence[Scores], metric: str) -> float:

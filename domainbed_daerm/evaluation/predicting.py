@@ -18,7 +18,7 @@ RowsBySite = dict[str | None, np.ndarray]
 def probabilities_of(
     inputs: Unlabelled,
     support: Unlabelled,
-    adapt: Callable[[str | None, np.ndarray], Predict],
+    adapt: Callable[[str | None, np.ndarray, np.ndarray], Predict],
     read: Callable[[Inputs, str], Iterator[Tensor]],
 ) -> np.ndarray:
     """Each input's class probabilities, by the model as adapted to that input's site.
@@ -28,7 +28,7 @@ def probabilities_of(
     inputs, support
         What to classify, and what to adapt to. They may be the same.
     adapt
-        Takes the name of a site and its rows of `support`, and gives the function that predicts.
+        Takes the name of a site, its rows of `support` and its rows of `inputs`, and gives the function that predicts.
     read
         Gives inputs in batches, as `Model.read` does.
     """
@@ -36,7 +36,7 @@ def probabilities_of(
     support_by_site = _supports_for(rows_by_site, support.by_site())
     parts = []
     for site, rows in rows_by_site.items():
-        predict = adapt(site, support_by_site[site])
+        predict = adapt(site, support_by_site[site], rows)
         parts += [predict(x).double().softmax(1).cpu() for x in read(inputs.inputs.take(rows), "Predicting")]
     original_order = np.argsort(np.concatenate(list(rows_by_site.values())))
     probabilities = torch.cat(parts).numpy()[original_order]

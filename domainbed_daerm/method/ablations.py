@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -126,6 +126,13 @@ class Variant:
     encoder: type[Encoder] = DomainEncoder
     network: type[Classifier] | None = None  # None keeps DA-ERM's own
     settings: Mapping[str, Any] = field(default_factory=dict)
+
+    def applied_to(self, settings: Settings) -> Settings:
+        """The job's settings with this row's. With the table network ERM averages its weights too, so that stays."""
+        changes = dict(self.settings)
+        if settings.table_network:
+            changes.pop("weight_average", None)
+        return replace(settings, **changes)
 
 
 VARIANTS = {

@@ -4,17 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from torch import Tensor
 
 from ..core.progress import say
 from ..data.feeding.feed import Feed
 from .pretraining import Pretraining
-
-Score = Callable[[Tensor, Tensor], float]  # a metric, from logits and labels; more is better
-
-
-def _accuracy(logits: Tensor, labels: Tensor) -> float:
-    return float((logits.argmax(1) == labels).double().mean())
 
 
 class PretrainingCheckpoints:
@@ -49,10 +42,6 @@ class Driver:
     evaluates_before_saving : bool
         Whether the driver always adapts between its last step and storing a model. Adapting brings the statistics of
         the training domains up to date. Without this promise, every step has to.
-    validation : Feed or None
-        The `in` splits of any validation domains, with their labels. Only `calibrate: auto` reads them.
-    score : callable
-        The job's metric, by which `calibrate: auto` chooses.
     say : callable
         Shows a line to the user.
     """
@@ -65,6 +54,4 @@ class Driver:
     checkpoints: PretrainingCheckpoints = field(default_factory=PretrainingCheckpoints)
     waits_each_step: bool = True
     evaluates_before_saving: bool = True
-    validation: Feed | None = None
-    score: Score = _accuracy
     say: Callable[[str], None] = say

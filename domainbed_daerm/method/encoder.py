@@ -170,7 +170,11 @@ class DomainEncoder(Encoder):
             prototypes = self.standardiser(self.prototypes[batch.domains])
         else:
             prototypes = self.redraws(batch.domains, batch.redraw)
-        return blended_prototypes(prototypes, batch)
+        prototypes = blended_prototypes(prototypes, batch)
+        if batch.has_prototype is None:
+            return prototypes
+        unknown = self.standardiser(self.prototypes.mean(0))
+        return torch.where(batch.has_prototype[:, None], prototypes, unknown)
 
     def for_domain(self, unlabelled: Support) -> DomainCode:
         """A training domain keeps the prototype that it was trained with. Any other gets μ = mean Φ(x)."""

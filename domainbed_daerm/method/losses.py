@@ -42,9 +42,12 @@ class Outputs:
         return main_labels(self.batch)
 
 
-def cross_entropy(outputs: Outputs) -> Tensor:
-    """The mean of -log p(label) over all rows of the step."""
-    return blended_losses(functools.partial(label_loss, outputs.logits), outputs.batch).mean()
+def cross_entropy(outputs: Outputs, smoothing: float) -> Tensor:
+    """The mean of -log p(label) over all rows of the step. The share `smoothing` of a label goes to all classes."""
+    loss = blended_losses(functools.partial(label_loss, outputs.logits), outputs.batch).mean()
+    if smoothing == 0:
+        return loss
+    return loss.lerp(-outputs.logits.log_softmax(1).mean(), smoothing)
 
 
 def label_loss(logits: Tensor, labels: Tensor) -> Tensor:

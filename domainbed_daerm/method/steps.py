@@ -21,7 +21,8 @@ def draw_step(domains: np.ndarray, sizes: np.ndarray, settings: Settings, seed: 
     rng = np.random.default_rng([seed, step])
     partners, weights = draw_blends(len(domains), settings.virtual_domains, rng)
     redraw = rng.random((len(domains), settings.proto_redraw))
-    return Plan(domains, sizes, np.arange(len(domains)), partners, weights, redraw)
+    matched = rng.random(len(domains)) < settings.matched_domains
+    return Plan(domains, sizes, np.arange(len(domains)), partners, weights, redraw, matched)
 
 
 def batch_from(minibatches: Minibatches, settings: Settings, seed: int, step: int) -> Batch:

@@ -11,6 +11,7 @@ from .backbones import expected_statistics, pretrained_backbone
 from .fast.forward import accelerate
 from .pretrained.published import Statistics
 from .small import Perceptron, SmallConvNet, Unchanged, WideResNet
+from .tables import TableNetwork
 
 DEFAULT_BACKBONE = "resnet18.a1_in1k"  # in DomainBed, its own ResNet takes this place
 _SMALL_SIDE = 64  # images up to this size get a small network that is trained from scratch
@@ -87,7 +88,8 @@ def _plain_backbone(shape: tuple[int, ...], settings: Settings) -> nn.Module:
     if len(shape) == 1 and settings.mlp_depth == 1:
         return Unchanged(shape[0])
     if len(shape) == 1:
-        return Perceptron(shape[0], settings.mlp_width, settings.mlp_depth, settings.mlp_dropout)
+        kind = TableNetwork if settings.table_network else Perceptron
+        return kind(shape[0], settings.mlp_width, settings.mlp_depth, settings.mlp_dropout)
     if len(shape) != 3 or is_large(shape):
         raise DaermError(f"No built-in network takes inputs of shape {shape}. Set `backbone` to a timm model.")
     if shape[1:] == (32, 32):
@@ -121,8 +123,10 @@ def normalisation_in_words(statistics: Statistics) -> str:
 
 
 def _small_network_in_words(shape: tuple[int, ...], settings: Settings) -> str:
+    if len(shape) == 1 and settings.mlp_depth == 1:
+        return "no hidden layers (a linear probe)"
     if len(shape) == 1:
-        return "no hidden layers (a linear probe)" if settings.mlp_depth == 1 else "an MLP"
+        return "the table network" if settings.table_network else "an MLP"
     return "a WideResNet-16-2" if shape[1:] == (32, 32) else "a network of four convolutions"
 
 

@@ -25,6 +25,8 @@ class Stepper:
     settings : Settings
         They choose the optimiser, the schedule and the precision.
     lr, weight_decay : float
+    shrinkage : float
+        Each step takes this share of each weight away, times the learning rate (Loshchilov and Hutter, 2019).
     ranks : Ranks
         The processes that share each step.
     total_steps : int or None
@@ -42,6 +44,7 @@ class Stepper:
         *,
         lr: float,
         weight_decay: float,
+        shrinkage: float = 0.0,
         ranks: Ranks,
         total_steps: int | None,
         added: Iterable[nn.Parameter] = (),
@@ -50,6 +53,7 @@ class Stepper:
         self.module = module
         self.settings = settings
         self.lr = lr
+        self.shrinkage = shrinkage
         self.total_steps = total_steps
         self.own_optimizers = own_optimizers
         self.device = device_of(module)
@@ -80,8 +84,11 @@ class Stepper:
 
     def descend(self, step: int) -> None:
         """Update the parameters, at the learning rate of this step."""
+        lr = self.lr * rate_factor(self.settings, step, self.total_steps)
         for group in self.optimizer.param_groups:
-            group["lr"] = self.lr * rate_factor(self.settings, step, self.total_steps)
+            group["lr"] = lr
+        if self.shrinkage:
+            torch._foreach_mul_([parameter.data for parameter in self.parameters], 1 - lr * self.shrinkage)
         self.optimizer.step()
 
     def state(self) -> dict[str, Tensor]:

@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from ..core.devices import device_of
 from ..core.errors import DaermError, explaining_lack_of_memory, warn
 from ..core.processes import reuse_freed_memory
+from ..core.seeding import seeded
 from ..data.feeding.feed import Feed
 from ..data.feeding.support import Support
 from ..data.inputs import Inputs, typical_size
 from ..method.algorithms.erm import ERM
 from ..method.driver import Driver
+from ..method.rehearsing import fit_calibrator
 from ..method.steps import Minibatches
 from ..settings.declared import DECLARED, LOOP, Settings, names_in
 from ..storage.upgrades.settings import upgraded_hparams
@@ -123,6 +125,8 @@ class Bridged(ERM, AdaptsToEnvironments):
 
         self._check_before_pretraining(environments, sources)
         self.start(driver)
+        if self.calibrator is not None and settings.calibrate == "auto":
+            fit_calibrator(self.calibrator, self.untrained_twin, driver, self.status.seed, settings.class_balanced)
         whole = environments[0].whole
         self.status.input_size = typical_size(sources)
         self.status.classes = [str(name) for name in getattr(whole, "classes", [])]
@@ -155,7 +159,8 @@ class Bridged(ERM, AdaptsToEnvironments):
             self._supports[environment] = self._support_of(environment)
         if environment not in self._adapted.by_environment:
             self.eval()
-            with torch.no_grad():
+            # An adapter may draw random numbers, if only to build a layer. That must not change the training.
+            with seeded(0, device_of(self.network)), torch.no_grad():
                 self._adapted.by_environment[environment] = self.adapt(self._supports[environment])
         return self._adapted.by_environment[environment]
 

@@ -20,6 +20,7 @@ from ..data.files import ImageFiles
 from ..data.preprocessing import Preprocessing
 from ..data.sources import open_dataset
 from ..data.standardizing import described_transform, standardized
+from ..settings.declared import Settings
 from ..storage import catalog
 from ..storage.models import TRANSFORM_KEY
 from .loaders import store_folders
@@ -82,7 +83,7 @@ def _open(self: Any, root: str | None, test_envs: Sequence[int], hparams: Mappin
         if not 0 <= env < len(dataset.domains):
             raise DaermError(f"{name} has no environment {env}. --test_envs takes 0 to {len(dataset.domains) - 1}.")
 
-    dataset = _for_network(dataset, test_envs, settings.standardize, hparams)
+    dataset = _for_network(dataset, test_envs, settings, hparams)
     self.input_shape = dataset.input_shape
     self.num_classes = len(dataset.classes)
     self.datasets = [DomainView(domain, dataset, env in test_envs) for env, domain in enumerate(dataset.domains)]
@@ -99,7 +100,7 @@ def _open(self: Any, root: str | None, test_envs: Sequence[int], hparams: Mappin
         self.N_WORKERS = 0  # two dozen idle processes would take longer to start than the job takes to run
 
 
-def _for_network(dataset: Dataset, test_envs: Sequence[int], standardize: bool | None, hparams: Any) -> Dataset:
+def _for_network(dataset: Dataset, test_envs: Sequence[int], settings: Settings, hparams: Any) -> Dataset:
     """Standardise vectors for whichever algorithm the job has, and note how in `hparams`, and so in its model.pkl.
 
     DomainBed draws its splits later, so the training domains count with all their rows.
@@ -107,7 +108,7 @@ def _for_network(dataset: Dataset, test_envs: Sequence[int], standardize: bool |
     training = [domain for env, domain in enumerate(dataset.domains) if env not in test_envs]
     if not training:
         raise DaermError("No domain is left to train on. Hold out fewer.")
-    dataset = standardized(dataset, training, standardize)
+    dataset = standardized(dataset, training, settings)
     if dataset.transform:
         hparams[TRANSFORM_KEY] = as_json(dataset.transform)
         print(described_transform(dataset.transform))

@@ -13,13 +13,12 @@ from ..networks.choice import is_pretrained
 from ..settings.declared import ADAPTIVE, DECLARED, data_settings, names_in
 from ..storage import catalog
 from .fit import misfit
-from .networks import without_theirs
+from .networks import MLP, without_theirs
 from .script import given_hparams
 
 Entries = dict[str, tuple[Any, Any]]  # each setting's default and its random draw
 Lookup = Callable[[str, str], Entries]  # DomainBed's own entries, for an algorithm and a dataset
 
-MLP = ("mlp_width", "mlp_depth", "mlp_dropout")
 # DomainBed picks its defaults and its search by the dataset's name. These names stand in for ours.
 _LIKE_SMALL = "RotatedMNIST"
 _LIKE_PRETRAINED = "a dataset for a pretrained network"

@@ -19,11 +19,11 @@ from ..networks.choice import (
     make_backbone,
     normalisation_in_words,
 )
-from ..networks.small import Unchanged
 from ..settings.declared import ANY_JOB, DECLARED, FOR_ANY_ALGORITHM, Settings, data_settings, names_in
 from .fit import NEEDS, imported_package, words
 from .script import script_args
 
+MLP = ("mlp_width", "mlp_depth", "mlp_dropout")
 _DOMAINBED_SIZES = ((28, 28), (32, 32), (224, 224))
 _announced_job: object = None  # the arguments of the last job whose network was printed
 
@@ -43,8 +43,10 @@ def extend(module: ModuleType) -> None:
             return _as_resnet(make_backbone(shape, settings), module.ResNet, {"freeze_bn": True, **hparams})
 
         hparams = _without_discriminators_draws(hparams)
-        if len(shape) == 1 and hparams.get("mlp_depth") == 1:  # DomainBed's MLP would still have two layers
-            return Unchanged(shape[0])
+        # With a depth of 1, DomainBed's MLP would still have two layers.
+        if len(shape) == 1 and (settings.table_network or hparams.get("mlp_depth") == 1):
+            sizes = {name: hparams[name] for name in MLP if name in hparams}
+            return make_backbone(shape, dataclasses.replace(settings, **sizes))
         try:
             backbone = original(input_shape, hparams, *args, **kwargs)
         except NotImplementedError:

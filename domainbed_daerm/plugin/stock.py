@@ -12,28 +12,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..adapters.base import Reference
+from ..adapters.calibrator import Calibrator
 from ..adapters.layers import sharing_copy
-from ..adapters.reference import measure_reference
-from ..adapters.registry import adapters_named
-from ..adapters.site import fit_to_site
+from ..adapters.registry import steps_named
+from ..adapters.site import SiteInputs
 from ..core.devices import device_of
 from ..core.errors import DaermError
 from ..core.seeding import seeded
 from ..data.feeding.feed import Feed
 from ..method.additions.averaging import WeightAverage
 from ..method.algorithms.erm import ERM
+from ..method.driver import Driver
+from ..method.rehearsing import fit_calibrator
 from ..method.steps import Minibatches
 from ..settings.declared import FOR_ANY_ALGORITHM, Settings
 from ..storage.models import ADAPTED_KEY
 from . import bridge
+from .bridged import Bridged
 from .environments import AdaptsToEnvironments, Environment
 from .fit import imported_package, misfit, words
-from .inputs import inputs_of, training_inputs_of
+from .inputs import inputs_of, labels_of, training_inputs_of
 from .predicting_part import PredictingPart, names_of_predicting_layers
-from .script import script_variable
-
-_MEASURED_INPUTS = 256
+from .script import script_args, script_variable
 
 
 def as_the_job_asks(stock_class: Any) -> Any:
@@ -59,7 +59,7 @@ def _with_additions(stock_class: Any) -> Any:
 
         def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Any) -> None:
             super().__init__(input_shape, num_classes, num_domains, hparams)
-            self._daerm = Additions(self, stock_class, _recorded_settings(input_shape, hparams))
+            self._daerm = Additions(self, stock_class, num_classes, _recorded_settings(input_shape, hparams), hparams)
 
         def update(self, minibatches: Minibatches, *args: Any, **kwargs: Any) -> Any:
             assert self._daerm is not None
@@ -98,19 +98,21 @@ def _recorded_settings(input_shape: Sequence[int], hparams: Any) -> Settings:
 class Additions:
     """Follows one algorithm's training, and predicts in its place. It is no module, so it adds nothing to the state."""
 
-    def __init__(self, algorithm: nn.Module, stock_class: Any, settings: Settings) -> None:
+    def __init__(self, algorithm: nn.Module, stock_class: Any, classes: int, settings: Settings, hparams: Any) -> None:
         bridge.check_fit()
+        steps_named(settings.calibrate)  # which refuses an unknown name
         self.algorithm = algorithm
         self.stock_class = stock_class
         self.settings = settings
-        self.adapters = adapters_named(settings.calibrate)
+        self.classes = classes
+        self.hparams = hparams
         self.is_in_step = False
         self._steps = 0
         self._names: list[str] = []
         self._training_inputs: Feed | None = None
         self._average: WeightAverage | None = None
-        # These three belong to the latest step's weights.
-        self._reference: Reference | None = None
+        self._calibrator: Calibrator | None = None
+        # These two belong to the latest step's weights.
         self._adapted: dict[Environment, nn.Module] = {}
         self._current: nn.Module | None = None
 
@@ -120,7 +122,6 @@ class Additions:
         if self._steps == 0:
             with self._aside():
                 self._start(minibatches)
-        self._reference = None
         self._adapted = {}
         self.is_in_step = True
         yield
@@ -160,9 +161,28 @@ class Additions:
             self._average = WeightAverage(self._trained(), self.settings.average_power)
             # Our own networks are channels-last, but this one's code may depend on its layout.
             self._average.to(memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
-        if self.adapters:
-            environments = bridge.training_environments(minibatches)
-            self._training_inputs = Feed(training_inputs_of(environments), x.device, environments[0].workers)
+        if self.settings.calibrate != "none":
+            self._start_calibrator(bridge.training_environments(minibatches), x)
+
+    def _start_calibrator(self, environments: list[Environment], x: Tensor) -> None:
+        shape = x.shape[1:]
+        self._training_inputs = Feed(training_inputs_of(environments), x.device, environments[0].workers)
+        self._calibrator = Calibrator.for_inputs(self.settings.calibrate, self._trained(), self.classes, shape)
+        self._calibrator.to(x.device)
+        if self.settings.calibrate != "auto":
+            return
+
+        def stand_in(num_domains: int) -> ERM:
+            """Only DomainBed's script can train the algorithm itself, so our ERM rehearses on its network."""
+            return Bridged(shape, self.classes, num_domains, dict(self.hparams))
+
+        driver = Driver(
+            self._training_inputs,
+            read_labels=lambda: [labels_of(environment.in_split) for environment in environments],
+            total_steps=script_variable("n_steps"),
+        )
+        seed = getattr(script_args(), "seed", 0)
+        fit_calibrator(self._calibrator, stand_in, driver, seed, bool(self.hparams.get("class_balanced")))
 
     def _trained(self) -> Any:
         return PredictingPart(self.algorithm, self.stock_class, self._names)
@@ -170,16 +190,16 @@ class Additions:
     def _fitted_to(self, environment: Environment) -> nn.Module:
         """A training domain's support comes from its `in` split. A test domain's comes from its `out` split."""
         network = self._trained() if self._average is None else self._average.network
-        if self._training_inputs is None:
+        if self._calibrator is None or self._training_inputs is None:
             return network
-        if self._reference is None:
-            self._reference = measure_reference(network, self._training_inputs.some(_MEASURED_INPUTS))
+        if not self._adapted:  # this is the first domain since the weights changed
+            self._calibrator.measure_on(network, self._training_inputs)
         split = environment.in_split if environment.trained_on else environment.out_split
         feed = Feed([inputs_of(split, environment)], device_of(network), environment.workers)
         support = feed.support(0, self.settings.proto_points, position=0 if environment.trained_on else None)
         # The support is read several times, and each reading of augmented images would give others.
         support = support.sample(self.settings.proto_points, like=next(network.parameters()))
-        return fit_to_site(self.adapters, network, support, self._reference, self.settings.class_mix)
+        return self._calibrator.adapt(network, SiteInputs.of_sample(support, None, self.settings.class_mix))
 
     @contextmanager
     def _aside(self) -> Iterator[None]:
@@ -188,5 +208,5 @@ class Additions:
             with seeded(0, device_of(self.algorithm)), torch.no_grad():
                 yield
         except (DaermError, AttributeError, TypeError) as error:
-            asked = "`calibrate`" if self.adapters else "`weight_average`"
+            asked = "`weight_average`" if self.settings.calibrate == "none" else "`calibrate`"
             raise DaermError(f"{asked} cannot be applied to {self.stock_class.__name__}. {error}") from error

@@ -59,7 +59,7 @@ _WITH_MLP_DISCRIMINATOR = ("DANN", "CDANN", "ADRMX")
 
 # Of the adaptive algorithms' settings, these also act on the baselines of `daerm train`.
 _NEED_NO_PROTOTYPE = {"weight_average", "average_power", "calibrate", "virtual_domains", "bf16", "torch_compile"}
-_NEED_NO_PROTOTYPE |= {"proto_points", "class_mix"}  # they describe the support to which a network is calibrated
+_NEED_NO_PROTOTYPE |= {"proto_points", "class_mix", "matched_domains"}  # they are details of `calibrate`
 _OF_PRETRAINING = {"proto_domains", "proto_batch_size", "proto_support_frac", "proto_lr", "proto_weight_decay"}
 _OF_PRETRAINING |= {"proto_mixup", "proto_blends"}
 _OF_VIT = {"vit_dropout", "vit_attn_tune", "dinov2"}
@@ -151,7 +151,7 @@ def _switched_off(hparams: Mapping[str, Any]) -> set[str]:
     if hparams.get("weight_average") is False:
         ignored.add("average_power")
     if hparams.get("calibrate") == "none":
-        ignored.add("class_mix")
+        ignored |= {"class_mix", "matched_domains"}
     if hparams.get("optimizer") == "adam":
         ignored.add("momentum")
     return ignored

@@ -137,13 +137,19 @@ class Settings:
         None, "Centre the features and multiply them by this. With null, neither is done.", gt=0
     )
     virtual_domains: float = _adaptive(0.0, "The chance that a main step blends two domains.", ge=0, le=1)
+    matched_domains: float = _adaptive(
+        0.0,
+        "The chance that a step matches a domain's columns. Above 0, the others get no prototype.",
+        ge=0,
+        le=1,
+    )
     weight_average: bool = _adaptive(False, "Predict with a running mean of the weights.")
     average_power: int = _adaptive(3, "In the mean of the weights, step t counts as t to this power.", ge=0)
     calibrate: str = _adaptive(
-        "none", "How to fit the network to a domain: none, auto, both (for moments+classes), or adapters joined by +."
+        "none", "How to fit the network to a domain: none, auto, both (for moments+classes), or names joined by +."
     )
-    class_mix: Literal["support", "training"] = _adaptive(
-        "support", "Whether later inputs will have the class mix of the support or of the training data."
+    class_mix: Literal["support", "training"] | None = _adaptive(
+        None, "Whose class mix the inputs to classify have. With null, their own if they are known, or else training's."
     )
 
     # How our algorithms are run.
@@ -168,8 +174,9 @@ class Settings:
         True, "Normalise all images for a pretrained network. With false, only large colour images are."
     )
     standardize: bool | None = _any_job(
-        None, "Give each column of vectors mean 0 and deviation 1. With null, only badly scaled vectors get that."
+        None, "Give each column of vectors mean 0 and deviation 1. With null, that depends on network and data."
     )
+    table_network: bool = _any_job(False, "Give vectors our network for tables, in place of DomainBed's MLP.")
     digits_as_images: bool = _any_job(False, "Give RotatedDigits as 28x28 images, and not as vectors.")
     eval_train_points: int | None = _any_job(
         None, "Score only this many inputs of a training domain's `in` split. With null, all are scored.", ge=1
@@ -177,6 +184,8 @@ class Settings:
 
     # The built-in loop.
     optimizer: Literal["adam", "sgd"] = _loop("adam", "The optimiser of both phases.")
+    weight_shrinkage: float = _loop(0.0, "The decoupled weight decay of the main phase, as in AdamW.", ge=0)
+    label_smoothing: float = _loop(0.0, "The share of each label that is spread over all classes.", ge=0, lt=1)
     momentum: float = _loop(0.9, "The momentum of SGD.", ge=0, lt=1)
     lr_schedule: Literal["constant", "cosine", "step"] = _loop(
         "constant", "How the learning rate falls. `step` divides it by 10 after each third of a phase."

@@ -17,8 +17,7 @@ RUN_NAME = re.compile(r"(?P<algorithm>.+)-trial\d+-group\d+")
 def write_description(folder: Path, description: Mapping[str, Any]) -> None:
     """Note what the folder's runs are made from.
 
-    `description` has the options that all runs share, the `groups` of domains, the `data_digest`, and under `kept`
-    each algorithm's settings that stay at an earlier release's defaults.
+    `description` has the options that all runs share, the `groups` of domains, and the `data_digest`.
     """
     write_text(folder / NAME, json.dumps({"version": VERSION, **description}))
 
@@ -42,11 +41,3 @@ def runs_in(folder: Path) -> dict[Path, str]:
     """The folders of the comparison's runs, each with its algorithm."""
     matches = {run: RUN_NAME.fullmatch(run.name) for run in sorted(folder.glob("*")) if run.is_dir()}
     return {run: match["algorithm"] for run, match in matches.items() if match}
-
-
-def kept_settings(run: Path) -> dict[str, Any] | None:
-    """If this run belongs to a comparison that an earlier release began, the defaults of then that it keeps."""
-    match = RUN_NAME.fullmatch(run.name)
-    if match is None:
-        return None
-    return read_description(run.parent).get("kept", {}).get(match["algorithm"])

@@ -13,7 +13,7 @@ from ..settings.declared import data_settings
 from .status import Status
 from .tensors import prefixed, read_tensors, under, write_tensors
 from .upgrades.datasets import upgraded_preprocessing
-from .upgrades.settings import upgraded_hparams
+from .upgrades.settings import upgraded_model_settings
 from .upgrades.states import upgrade_state
 
 MODEL_NAME = "model.safetensors"
@@ -79,7 +79,7 @@ def _model_file(path: Path) -> Path:
 def _from_safetensors(path: Path) -> StoredModel:
     tensors, metadata = read_tensors(path, "model")
     upgrade_state(tensors)
-    metadata["settings"] = upgraded_hparams(metadata["settings"])
+    metadata["settings"] = upgraded_model_settings(metadata["settings"])
     if metadata["preprocessing"]:
         metadata["preprocessing"] = upgraded_preprocessing(metadata["preprocessing"])
     metadata["input_shape"] = tuple(metadata["input_shape"])
@@ -91,7 +91,7 @@ def _from_domainbed(saved: dict[str, Any], path: Path) -> StoredModel:
     state = saved["model_dict"]
     shape = tuple(saved["model_input_shape"])
     # A job records `normalise_all` where it is true.
-    hparams = {"normalise_all": False, **upgraded_hparams(saved["model_hparams"])}
+    hparams = {"normalise_all": False, **upgraded_model_settings(saved["model_hparams"])}
     if "network.centring.mean" not in state:
         hparams["centred_scale"] = None  # the hparams may not say, and then the default would
     if is_large(shape) and not hparams.get("backbone"):

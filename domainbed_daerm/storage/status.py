@@ -11,7 +11,7 @@ from torch import Tensor
 from ..core.errors import DaermError
 from .upgrades.states import upgraded_status
 
-VERSION = 3
+VERSION = 4
 
 
 @dataclass

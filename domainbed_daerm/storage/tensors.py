@@ -13,7 +13,7 @@ from ..core.errors import DaermError
 from .atomic import write_bytes
 
 # Today's version of each kind of file. Every version from 1 up to it can be read.
-VERSIONS = {"model": 3, "pretraining": 1, "checkpoint": 3, "features": 1}
+VERSIONS = {"model": 4, "pretraining": 1, "checkpoint": 4, "features": 1}
 
 
 def write_tensors(path: Path, kind: str, tensors: dict[str, Tensor], metadata: dict[str, Any]) -> None:

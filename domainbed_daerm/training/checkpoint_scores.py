@@ -7,6 +7,7 @@ from collections import Counter
 
 import numpy as np
 
+from ..core.seeding import seeded
 from ..data.domains import Domain
 from ..data.feeding.feed import Feed
 from ..data.feeding.support import Support
@@ -51,7 +52,8 @@ class CheckpointScorer:
     def __call__(self) -> dict[str, float | None]:
         """The scores of the algorithm as it is now, by their keys in a record. An undefined AUROC is None."""
         self.algorithm.eval()
-        scores = self._score_all()
+        with seeded(0, self.feed.device):  # a user's adapter may draw random numbers
+            scores = self._score_all()
         self.algorithm.train()
 
         metrics = _METRICS | {AUROC.ending: AUROC.name} if self.with_auroc else _METRICS

@@ -1,14 +1,11 @@
 """The runs of `daerm compare`: every algorithm, in every trial, with each group of domains held out in turn."""
 
 import dataclasses
-import json
 import os
 import shlex
 import shutil
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..core.errors import DaermError, few, warn
 from ..core.progress import note
@@ -20,15 +17,16 @@ from ..data.splits import Splits
 from ..launchers.commands import Command
 from ..launchers.launching import launch
 from ..launchers.needs import MEDIUM_JOB, Needs, memory_with_backbone, pretraining_key
-from ..method.algorithms.registry import find_algorithm, registered
+from ..method.algorithms.registry import find_algorithm
 from ..networks.choice import DEFAULT_BACKBONE
-from ..settings.declared import data_settings
+from ..settings.declared import DECLARED, data_settings
 from ..settings.job import Job
 from ..settings.reading import Reading
 from ..storage import comparisons
 from ..storage.upgrades.runs import keeps_no_digests
+from ..storage.upgrades.settings import is_of_earlier_release
 from .preparation import Prepared, prepare
-from .recipes import Recipe, earlier_defaults
+from .recipes import Recipe
 from .run_folder import differences
 from .runs import train
 
@@ -124,15 +122,10 @@ class Comparison:
         if stored:
             self._refuse(differences(stored, description, self.prepared))
 
-        kept = self._kept_settings(stored)
-        self._refuse(self._differences_of_runs(kept))
-        comparisons.write_description(self.folder, description | {"kept": kept})
-        for algorithm in self.algorithms:
-            if kept.get(algorithm):
-                note(
-                    f"An earlier release began this comparison, so {algorithm} keeps the defaults of then: "
-                    f"{json.dumps(kept[algorithm])}. For today's, choose another --output_dir."
-                )
+        self._refuse(self._differences_of_runs())
+        comparisons.write_description(self.folder, description)
+        if any(is_of_earlier_release(then.settings) for _, then in self._made_runs()):
+            note("An earlier release made runs of this comparison, with its defaults. For today's, pass --overwrite.")
         if keeps_no_digests(stored) and (self.prepared.dataset.is_split or self.prepared.identity.weights):
             warn(
                 f"The release that began {self.folder} took no digest of test rows or of weights. "
@@ -154,7 +147,7 @@ class Comparison:
         if left:
             raise DaermError(f"{len(left)} runs have not finished. Repeat this command when they have.")
         # A file may have been replaced while the runs were under way.
-        self._refuse(self._differences_of_runs(comparisons.read_description(self.folder).get("kept", {})))
+        self._refuse(self._differences_of_runs())
 
     def command_for(self, job: Job) -> Command:
         """The shell command of one run, with what it needs."""
@@ -176,43 +169,29 @@ class Comparison:
         line = shlex.join(["python", *job.words(), "--output_dir", job.output_dir])
         return Command(line, Needs(memory, rows_per_step, pretraining, wants_gpu=job.device != "cpu"))
 
-    def _recipe(self, algorithm: str, kept: Mapping[str, Any]) -> Recipe:
-        return Recipe.of(self.prepared.identity.data, self.prepared.hparams_of(algorithm, kept))
+    def _recipe(self, algorithm: str) -> Recipe:
+        return Recipe.of(self.prepared.identity.data, self.prepared.hparams_of(algorithm))
 
     def _made_runs(self) -> list[tuple[str, Recipe]]:
         """The algorithm and the recipe of each run that has left results or a checkpoint."""
         recipes = [(algorithm, Recipe.of_run(run)) for run, algorithm in comparisons.runs_in(self.folder).items()]
         return [(algorithm, recipe) for algorithm, recipe in recipes if recipe is not None]
 
-    def _kept_settings(self, stored: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-        """For each algorithm, the defaults that it keeps because an earlier release began the comparison."""
-        kept = dict(stored.get("kept", {}))
-        if keeps_no_digests(stored):
-            for algorithm, then in dict(self._made_runs()).items():
-                if algorithm in registered():
-                    changed = earlier_defaults(find_algorithm(algorithm), then, self._recipe(algorithm, {}))
-                    kept[algorithm] = {name: changed[name] for name in changed if name not in stored["hparams"]}
-            if self.prepared.dataset.is_standardized:  # That release took vectors on whatever scale they had.
-                for algorithm in {"ERM", *kept}:
-                    kept[algorithm] = kept.get(algorithm, {}) | {"standardize": False}
-        # An algorithm that is added later must share ERM's general defaults, or its gain would include their change.
-        for algorithm in self.algorithms:
-            stated = find_algorithm(algorithm).stated_defaults(False)
-            general = {name: value for name, value in kept.get("ERM", {}).items() if name not in stated}
-            kept[algorithm] = general | kept.get(algorithm, {})
-        given = self.prepared.job.hparams
-        return {
-            algorithm: {name: value for name, value in settings.items() if name not in given}
-            for algorithm, settings in kept.items()
-        }
+    def _differences_of_runs(self) -> list[str]:
+        """All in which the runs in the folder differ from those that would be made now, in words.
 
-    def _differences_of_runs(self, kept: Mapping[str, Mapping[str, Any]]) -> list[str]:
-        """All in which the runs in the folder differ from those that would be made now, in words."""
-        recipes = {algorithm: self._recipe(algorithm, kept.get(algorithm, {})) for algorithm in self.algorithms}
+        An earlier release's other defaults do not count while no run is to be added beside its own.
+        """
+        recipes = {algorithm: self._recipe(algorithm) for algorithm in self.algorithms}
+        is_complete = not _unfinished(self.jobs())
         changed = []
         for algorithm, then in self._made_runs():
-            if algorithm in recipes:
-                changed += then.differences(recipes[algorithm], algorithm)
+            if algorithm not in recipes:
+                continue
+            now = recipes[algorithm]
+            if is_complete and is_of_earlier_release(then.settings):
+                then = then.with_settings_of(now, DECLARED.keys() - self.prepared.job.hparams.keys())
+            changed += then.differences(now, algorithm)
         return list(dict.fromkeys(changed))
 
     def _refuse(self, changed: list[str]) -> None:

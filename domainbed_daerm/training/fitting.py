@@ -14,7 +14,6 @@ from ..core.devices import choose_device, repeatable_kernels
 from ..core.errors import DaermError, explaining_lack_of_memory
 from ..core.progress import progress_hidden, say
 from ..core.ranks import ALONE
-from ..core.seeding import seeded
 from ..data import in_memory
 from ..data.checks.summary import summary
 from ..data.sources import Checking, check
@@ -64,7 +63,8 @@ def fit(
     algorithm : str
         A registered algorithm, such as "ERM".
     steps : int, optional
-        The number of main steps. The default is 1001 for vectors and tables, and 5001 for images.
+        The number of main steps. The default is 5001 for images, and 1001 for vectors and tables, or 401 for those
+        with up to 20,000 training rows.
     hparams : mapping, optional
         Any of the settings in docs/settings.md.
     seed : int
@@ -88,14 +88,14 @@ def fit(
     >>> site = np.repeat([0, 1, 2], 100)
     >>> y = rng.choice(["ill", "well"], 300)
     >>> x = rng.normal(size=(300, 5)) + 3 * (y == "ill")[:, None] + site[:, None] / 2
-    >>> model = fit(x[:200], y[:200], site[:200], steps=30, hparams={"proto_steps": 10}, quiet=True)
+    >>> model = fit(x[:200], y[:200], site[:200], steps=50, quiet=True)
     >>> bool((model.predict(x[200:]) == y[200:]).mean() > 0.9)
     True
     """
     given = {"algorithm": algorithm, "steps": steps, "hparams": hparams or {}, "seed": seed, **options}
     with _flags_explained(), explaining_lack_of_memory():
         job = _job_of(x, y, domains, given)
-        with seeded(job.seed), throwaway_cache(), progress_hidden(quiet), repeatable_kernels(), torch.enable_grad():
+        with throwaway_cache(), progress_hidden(quiet), repeatable_kernels(), torch.enable_grad():
             if _is_data(x):
                 prepared = prepare(job, ALONE, None, quiet)
                 labels = None

@@ -1,7 +1,6 @@
 """The built-in loop: pretrain, train, evaluate, and keep the model that validation picks. It touches no file."""
 
 import dataclasses
-import functools
 import time
 
 import torch
@@ -16,13 +15,14 @@ from ..data.domains import Dataset
 from ..data.feeding.feed import Feed
 from ..data.inputs import typical_size
 from ..data.standardizing import described_transform
-from ..evaluation.metrics import score as metric_of
+from ..method.algorithms.erm import ERM
 from ..method.driver import Driver
-from ..method.steps import Sampler
+from ..method.main_phase import main_steps
+from ..method.rehearsing import fit_calibrator
 from ..model import Model
 from ..networks.choice import described_network
 from ..settings.job import Job
-from ..settings.metrics import METRICS, metrics_to_show
+from ..settings.metrics import ACCURACY, METRICS, metrics_to_show
 from ..storage.models import StoredModel, predicting_part
 from .checkpoint_scores import CheckpointScorer
 from .journal import Journal, Log, Record
@@ -102,46 +102,39 @@ class Loop:
             cache_label=self.journal.cache_label,
             checkpoints=self.journal,
             waits_each_step=False,
-            validation=self._validation_feed(),
-            score=functools.partial(metric_of, metric=self.prepared.job.metric),
             say=self._say,
         )
         self.algorithm.status.input_size = self.input_size
         was_pretrained = self.algorithm.status.pretrained
         self.algorithm.start(driver)
+        if self.algorithm.settings.calibrate == "auto" and not was_pretrained:
+            self._rehearse(driver)
         logged = self.algorithm.status.pretraining
         if logged and not was_pretrained:
             self._say(f"Pretraining: loss {logged['proto_loss']:.4f}, domain accuracy {logged['proto_acc']:.3f}")
             self.log.note(logged)
             self.journal.save(self.algorithm, self.log)
 
-    def _validation_feed(self) -> Feed | None:
-        splits = self.prepared.splits
-        domains = [splits.ins[env] for env in splits.validation]
-        if not domains:
-            return None
-        sources = [domain.inputs for domain in domains]
-        return dataclasses.replace(self.feed, sources=sources, labels=[domain.labels for domain in domains])
+    def _rehearse(self, driver: Driver) -> None:
+        algorithm = self.algorithm
+        assert isinstance(algorithm, ERM) and algorithm.calibrator is not None
+        balanced = algorithm.settings.class_balanced or self.prepared.job.metric != ACCURACY.name
+        fit_calibrator(algorithm.calibrator, algorithm.untrained_twin, driver, algorithm.status.seed, balanced)
 
     def _train(self) -> None:
         algorithm = self.algorithm
-        seed = algorithm.status.seed
-        first_step = algorithm.status.steps
         total_steps = self.prepared.steps
-        labels = [domain.labels for domain in self.domains]
-        labelled = dataclasses.replace(self.feed, labels=labels)
-        batches = labelled.steps(Sampler(labels, algorithm.settings, seed), range(first_step, total_steps))
+        labelled = dataclasses.replace(self.feed, labels=[domain.labels for domain in self.domains])
+        steps = main_steps(algorithm, labelled, total_steps)
         score = CheckpointScorer(algorithm, self.prepared.splits, self.feed, self.prepared.job.metric)
 
         self._say(f"Training {algorithm.name} on {len(self.domains)} domains, for {total_steps} steps.")
-        algorithm.train()
         # The losses stay on the device between checkpoints, since reading them would make the host wait.
         unread_losses = []
         began = time.monotonic()
-        for batch in progress(batches, "Training", total=total_steps, initial=first_step, show=self.talks):
-            step = algorithm.status.steps
-            with batch.seeded(seed, step):
-                unread_losses.append(algorithm.step(batch).logged)
+        for losses in progress(steps, "Training", total=total_steps, initial=algorithm.status.steps, show=self.talks):
+            step = losses.step
+            unread_losses.append(losses.logged)
             is_checkpoint = step % self.prepared.checkpoint_freq == 0 or step == total_steps - 1
             if not is_checkpoint and not self.journal.is_save_due():
                 continue

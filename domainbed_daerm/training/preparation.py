@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..adapters.registry import adapters_named
+from ..adapters.registry import steps_named
 from ..core.devices import choose_device
 from ..core.errors import LESS_MEMORY, DaermError, warn
 from ..core.processes import usable_cores, usable_memory
@@ -53,6 +53,8 @@ _OPTIONS_IN_RECORDS = (
 )
 _SHAPING_SETTINGS = ("backbone", "image_size", "digits_as_images")
 _MOST_WORKERS = 8
+_FEW_ROWS = 20_000
+_STEPS_ON_FEW_ROWS = 401
 _MANY_DOMAINS = 64
 _ADVISED_DOMAINS_PER_STEP = 16
 
@@ -113,11 +115,11 @@ class Prepared:
         paths = [path for domain in self.dataset.domains if self.dataset.has_files for path in domain.inputs.rows]
         return earlier_fingerprints(self.dataset.names, self.dataset.classes, splits, paths)
 
-    def hparams_of(self, algorithm: str, kept: Mapping[str, Any]) -> dict[str, Any]:
-        """The settings that this job would have with another algorithm, and with `kept` in place of some defaults."""
+    def hparams_of(self, algorithm: str) -> dict[str, Any]:
+        """The settings that this job would have with another algorithm."""
         job = replace(self.job, algorithm=algorithm)
         kind = find_algorithm(algorithm)
-        given = _given_hparams(job, kept)
+        given = _given_hparams(job, None)
         shape = self.dataset.input_shape
         # A class's own defaults may give the images another size.
         own = data_settings(kind.stated_defaults(True) | given)
@@ -178,7 +180,7 @@ def prepare_on(
 
     hparams = _all_hparams(kind, job, _given_hparams(job, began_with), dataset.input_shape)
     settings = Settings.read(hparams)
-    dataset = standardized(dataset, [splits.ins[env] for env in splits.train], settings.standardize)
+    dataset = standardized(dataset, [splits.ins[env] for env in splits.train], settings)
     if dataset.transform:
         splits = Splits.of(dataset, validation, test, job.holdout_fraction, job.trial_seed)
     domains_per_step = min(settings.domains_per_step or len(splits.train), len(splits.train))
@@ -190,7 +192,7 @@ def prepare_on(
     if job.epochs is None:
         # DomainBed counts epochs of the smallest domain.
         steps_per_epoch = min(len(split) for split in splits.ins) / settings.batch_size
-        steps = job.steps or dataset.steps
+        steps = job.steps or _usual_steps(dataset, splits, settings)
         checkpoint_freq = job.checkpoint_freq or dataset.checkpoint_freq
     else:
         steps_per_epoch = sum(len(splits.ins[env]) for env in splits.train) / rows_per_step
@@ -202,6 +204,14 @@ def prepare_on(
         splits = Splits.of(dataset, validation, test, job.holdout_fraction, job.trial_seed)
     workers = default_workers(dataset) if job.workers is None else job.workers
     return Prepared(job, dataset, splits, kind, hparams, steps, checkpoint_freq, steps_per_epoch, workers)
+
+
+def _usual_steps(dataset: Dataset, splits: Splits, settings: Settings) -> int:
+    """The table network learns quickly, and more steps on few rows only fit their noise."""
+    if not settings.table_network:
+        return dataset.steps
+    rows = sum(len(splits.ins[env]) for env in splits.train)
+    return min(_STEPS_ON_FEW_ROWS, dataset.steps) if rows <= _FEW_ROWS else dataset.steps
 
 
 def default_workers(dataset: Dataset) -> int:
@@ -219,14 +229,18 @@ def _given_hparams(job: Job, began_with: Mapping[str, Any] | None) -> dict[str, 
     if strays:
         raise DaermError(f"The setting {min(strays)!r} is DomainBed's. Here, name a timm model in `backbone`.")
     checked = validated(job.hparams, all_settings() | kind.declared(), "setting")
-    adapters_named(checked.get("calibrate", "none"))  # which refuses an unknown name
+    steps_named(checked.get("calibrate", "none"))  # which refuses an unknown name
     return {**upgraded_hparams(checked), **(began_with or {})}
 
 
 def _all_hparams(kind: type[Algorithm], job: Job, given: dict[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
     """The defaults, then any random draw, then what was given."""
     pretrained = kind.is_pretrained_on(shape, given)
-    hparams = kind.default_hparams(pretrained)
+    # Without the table network, the defaults are those of DomainBed's sweep.
+    has_table_network = len(shape) == 1 and (kind.stated_defaults(False, True) | given)["table_network"]
+    hparams = kind.default_hparams(pretrained, with_vector_defaults=has_table_network)
+    if kind.overrides("extra_losses"):  # such a loss may take a step's groups for the training domains, in order
+        hparams["domains_per_step"] = kind.default_hparams(pretrained)["domains_per_step"]
     if job.hparams_seed:
         hparams.update(kind.drawn_hparams(pretrained, seed_of(job.hparams_seed, job.trial_seed)))
     hparams.update(given)

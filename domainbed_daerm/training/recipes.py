@@ -1,14 +1,12 @@
 """The data, weights and settings of a comparison's runs: those that were made, and those that would be made now."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..data.identity import Identity, differ, weights_digest
-from ..method.algorithms.base import Algorithm
-from ..networks.backbones import with_backbone_config
 from ..settings.declared import DECLARED, data_settings
 from ..storage.provenance import read_provenance
 from .run_folder import RunFolder, weights_in_words
@@ -40,13 +38,17 @@ class Recipe:
 
     def other_settings(self, now: "Recipe") -> dict[str, Any]:
         """This recipe's values of the settings that have another one `now`."""
-        # A setting of ours that is missing came later than the run, and its default changed nothing.
+        # A setting of ours that is missing came later than the run. Others then differ too, if that matters.
         names = [name for name in now.settings if name in self.settings or name not in DECLARED]
         if self.identity.weights and now.identity.weights:  # the digests tell, wherever the files lie
             names = [name for name in names if name not in ("backbone_weights", "backbone_config")]
         if not (self.settings.get("backbone_config") and now.settings.get("backbone_config")):
             names = [name for name in names if name != "backbone_config"]  # it is looked up unless it is given
         return {name: self.settings.get(name) for name in names if self.settings.get(name) != now.settings[name]}
+
+    def with_settings_of(self, now: "Recipe", names: Collection[str]) -> "Recipe":
+        """This recipe, as if it had had the values of `now` for these settings."""
+        return Recipe(self.identity, {**self.settings, **{name: now.settings[name] for name in names}})
 
     def differences(self, now: "Recipe", algorithm: str) -> list[str]:
         """All that has changed since a run of `algorithm` was made from this recipe, in words."""
@@ -58,16 +60,3 @@ class Recipe:
         for name, value in self.other_settings(now).items():
             changed.append(f"{algorithm}'s {name} (then {json.dumps(value)}, now {json.dumps(now.settings[name])})")
         return changed
-
-
-def earlier_defaults(kind: type[Algorithm], then: Recipe, now: Recipe) -> dict[str, Any]:
-    """The defaults that our own algorithm had when an earlier release made a run, where today's are others.
-
-    A user's class has none: its defaults may have been changed on purpose.
-    """
-    if not kind.__module__.startswith("domainbed_daerm."):
-        return {}
-    changed = then.other_settings(now)
-    if then.settings.get("backbone_config") == {} and with_backbone_config(data_settings(now.settings)).backbone_config:
-        changed["backbone_config"] = {}
-    return changed

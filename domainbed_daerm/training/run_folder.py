@@ -14,7 +14,6 @@ from torch import Tensor
 
 from ..core.errors import DaermError
 from ..storage.atomic import PARTIAL_SUFFIX, replacing, write_text
-from ..storage.comparisons import kept_settings
 from ..storage.locks import Lock
 from ..storage.models import MODEL_NAME
 from ..storage.tensors import read_tensors, write_tensors
@@ -91,13 +90,10 @@ class RunFolder:
             raise DaermError(f"{error} To start the run again, pass --overwrite.") from error
 
     def began_with(self) -> Mapping[str, Any] | None:
-        """The settings of the unfinished run, if there is one. It goes on with those, whatever the defaults are now.
-
-        A new run has those, if any, that its comparison keeps from an earlier release.
-        """
+        """The settings of the unfinished run, if there is one. It goes on with those, whatever the defaults are now."""
         _, metadata = self.load()
         if not metadata:
-            return kept_settings(self.path)
+            return None
         return upgraded_run_settings(metadata, self._stored_description() or {})
 
     def save(self, tensors: dict[str, Tensor], metadata: dict[str, Any]) -> None:

@@ -12,9 +12,10 @@ from helpers import assert_same_tensors
 from torch import nn
 
 from domainbed_daerm import DaermError, DAMatch
+from domainbed_daerm.adapters import T3A, AdaBN, Tent
 from domainbed_daerm.adapters.base import Reference
-from domainbed_daerm.adapters.registry import adapters_named, apply_adapters
-from domainbed_daerm.adapters.t3a import T3A
+from domainbed_daerm.adapters.layers import sharing_copy
+from domainbed_daerm.adapters.registry import apply_adapters, steps_named
 from domainbed_daerm.data.feeding.support import Support
 
 
@@ -24,7 +25,8 @@ def network_with(norm):
 
 def fitted(adapters, network, x):
     before = copy.deepcopy(network.state_dict())
-    adapted = apply_adapters(adapters, network, Support(x.split(16)), Reference())
+    with torch.no_grad():
+        adapted = apply_adapters(adapters, sharing_copy(network), Support(x.split(16)), Reference())
     assert_same_tensors(network.state_dict(), before)
     assert not any(layer.training for layer in adapted.modules())
     return adapted
@@ -63,7 +65,7 @@ def test_adabn_standardises_by_the_supports_mean_and_variance():
     x = torch.randn(7, 5)
     hidden = network[0](support)
     standardised = (network[0](x) - hidden.mean(0)) / (hidden.var(0) + 1e-5).sqrt()
-    torch.testing.assert_close(fitted(adapters_named("adabn"), network, support)(x), network[2:](standardised))
+    torch.testing.assert_close(fitted([AdaBN()], network, support)(x), network[2:](standardised))
 
 
 @pytest.mark.parametrize("norm, axis", [(nn.BatchNorm1d, 0), (nn.LayerNorm, 1)])
@@ -79,7 +81,7 @@ def test_tent_descends_the_entropy_by_sgd_with_momentum(norm, axis):
         velocity = 0.9 * velocity + torch.autograd.grad(loss, scale_and_shift)[0]
         scale_and_shift = scale_and_shift - 10 * velocity
 
-    (tent,) = adapters_named("tent")
+    tent = Tent()
     tent.lr = 10  # so that the change is far above the rounding
     adapted = fitted([tent], network, support)
     assert scale_and_shift[1].abs().max() > 0.01
@@ -87,6 +89,17 @@ def test_tent_descends_the_entropy_by_sgd_with_momentum(norm, axis):
     assert_same_tensors(adapted[-1].state_dict(), network[-1].state_dict())
     if axis == 0:
         torch.testing.assert_close(adapted[1].running_mean, network[0](support).mean(0))
+
+
+@pytest.mark.parametrize("adapter", [AdaBN, Tent])
+def test_a_network_whose_forward_calls_eval_is_adapted_as_any_other(adapter):
+    class Evaluating(nn.Sequential):
+        def forward(self, x):
+            return nn.Sequential.forward(self.eval(), x)
+
+    network = network_with(nn.BatchNorm1d(6))
+    x = 3 * torch.randn(100, 5) + 2
+    torch.testing.assert_close(fitted([adapter()], Evaluating(*network), x)(x), fitted([adapter()], network, x)(x))
 
 
 @pytest.mark.parametrize(
@@ -99,7 +112,7 @@ def test_tent_descends_the_entropy_by_sgd_with_momentum(norm, axis):
 )
 def test_a_baseline_that_cannot_act_says_so(name, norm, rows, message):
     with pytest.raises(DaermError, match=message):
-        fitted(adapters_named(name), network_with(norm(6)), torch.randn(rows, 5))
+        fitted(steps_named(name).before, network_with(norm(6)), torch.randn(rows, 5))
 
 
 @pytest.mark.parametrize("name", ["t3a", "adabn", "tent"])

@@ -7,24 +7,26 @@ import torch
 from helpers import TINY, code_blocks, flipping_domains, save_npz
 
 from domainbed_daerm import Adapter, DaermError, load, register_adapter
-from domainbed_daerm.adapters.registry import adapters_named
+from domainbed_daerm.adapters.registry import steps_named
 
 EXAMPLES = code_blocks("docs/adapting.md")
 EXAMPLE = next(example for example in EXAMPLES if "register_adapter" in example)
 
 
 @pytest.mark.parametrize(
-    "recipe, names",
+    "calibrate, corrections, before, after",
     [
-        ("none", []),
-        ("both", ["moments", "classes"]),
-        ("classes", ["classes"]),
-        ("classes+moments", ["classes", "moments"]),
-        ("moments + classes", ["moments", "classes"]),
+        ("none", [], [], []),
+        ("both", ["moments", "classes"], [], []),
+        ("offset + safe_classes", ["offset", "classes"], [], []),
+        ("tent+t3a", [], ["tent", "t3a"], []),
+        ("adabn+classes+t3a", ["classes"], ["adabn"], ["t3a"]),
     ],
 )
-def test_a_recipe_gives_its_adapters_in_order(recipe, names):
-    assert [adapter.name for adapter in adapters_named(recipe)] == names
+def test_a_value_names_its_corrections_and_its_adapters_in_order(calibrate, corrections, before, after):
+    steps = steps_named(calibrate)
+    assert [name for name in ("offset", "moments", "classes") if getattr(steps, name)] == corrections
+    assert [[adapter.name for adapter in part] for part in (steps.before, steps.after)] == [before, after]
 
 
 @pytest.mark.parametrize(
@@ -44,7 +46,7 @@ def test_a_bad_recipe_is_refused_before_the_data_is_read(recipe, message, daerm,
 
 @pytest.mark.parametrize(
     "name, message",
-    [(None, "needs a `name`"), ("a+b", "needs a `name`"), ("auto", "cannot be one of"), ("classes", "already has")],
+    [(None, "needs a `name`"), ("a+b", "needs a `name`"), ("auto", "cannot be one of"), ("t3a", "already has")],
 )
 def test_an_adapter_needs_a_usable_name(name, message):
     with pytest.raises(DaermError, match=message):
@@ -68,7 +70,7 @@ def test_the_documented_adapter_serves_training_and_the_stored_model(algorithm, 
         model = load(tmp_path / recipe)
         logits[recipe] = model.adapt(x)(x).cpu()
 
-    training_mix = model.trained.calibration.class_mix.cpu()
+    training_mix = model.trained.calibrator.class_mix.cpu()
     shift = (training_mix / logits["none"].softmax(1).mean(0)).log()
     assert shift.abs().max() > 1e-3
     torch.testing.assert_close(logits["training_mix"], logits["none"] + shift)

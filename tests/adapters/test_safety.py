@@ -1,14 +1,13 @@
 """Poor supports, as users bring them, on a model that has been trained on shifted clusters."""
 
-import warnings
-
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import TINY, shifted_sites
 
-from domainbed_daerm import fit
+from domainbed_daerm import DaermError, fit
 from domainbed_daerm.adapters.screening import Screened
 from domainbed_daerm.data.feeding.support import Support
 
@@ -62,16 +61,47 @@ def test_rows_of_categories_repeat_by_chance_and_are_all_kept():
     assert Screened(Support([answers]), input_size=1.0).count == 200
 
 
-def test_a_support_that_lacks_classes_gets_a_warning_whose_advice_works(model):
-    support = NEW_X[NEW_Y < 2][:30]
-    with pytest.warns(UserWarning, match="lack some classes.*class_mix"):
-        misled = model.adapt(support)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        warnings.filterwarnings("ignore", "This domain's prototype lies far")
-        careful = model.adapt(support, class_mix="training")
-    assert accuracy(careful) > accuracy(misled)
-    assert accuracy(careful) > accuracy(model.unadapted()) - 0.05
+def test_a_support_that_lacks_classes_costs_nothing_unless_its_mix_is_asked_for(model):
+    support = NEW_X[NEW_Y < 2]
+    unadapted = accuracy(model.unadapted())
+    assert accuracy(model.adapt(support)) > unadapted - 0.02
+    assert np.mean(model.predict(NEW_X, support=support) == NEW_Y.numpy()) > unadapted - 0.02
+
+    def share_of_its_classes(adapted):
+        return adapted.predict_proba(NEW_X)[:, :2].sum(1).mean()
+
+    asked = model.adapt(support, class_mix="support")
+    assert share_of_its_classes(asked) > share_of_its_classes(model.adapt(support)) + 0.01
+
+
+def test_the_class_mix_is_that_of_the_rows_that_are_scored(model):
+    rows = NEW_X[NEW_Y == 0]
+    expecting_all = model.predict_proba(rows, support=NEW_X, class_mix="training")[:, 0].mean()
+    assert model.predict_proba(rows, support=NEW_X)[:, 0].mean() > expecting_all + 0.02
+
+
+def test_a_site_of_one_class_loses_nothing(model):
+    assert np.mean([np.mean(model.predict(NEW_X[label == NEW_Y]) == label) for label in range(6)]) >= accuracy(
+        model.unadapted()
+    )
+
+
+def test_a_module_for_one_site_refuses_the_rows_of_several(tmp_path):
+    table = pd.DataFrame(X).add_prefix("f").assign(label=Y, ward=SITES)
+    model = fit(table, "label", "ward", steps=1, hparams=TINY, quiet=True, device="cpu")
+    table.to_csv(tmp_path / "wards.csv", index=False)
+    adapted = model.adapt(table[table.ward == 0])
+    for call in (model.adapt, adapted.predict):
+        for rows in (table, tmp_path / "wards.csv"):
+            with pytest.raises(DaermError, match="column 'ward' names the 4 sites"):
+                call(rows)
+
+
+def test_an_adapted_modules_prediction_does_not_depend_on_the_other_rows(model):
+    adapted = model.adapt(NEW_X)
+    expected = adapted(NEW_X).softmax(1)
+    np.testing.assert_allclose(adapted.predict_proba(NEW_X.numpy()), expected, atol=1e-6)
+    assert adapted.predict(NEW_X[5].numpy()).tolist() == [expected[5].argmax()]
 
 
 def test_the_summary_gives_the_predicted_mix_and_the_share_that_changed(model):
@@ -83,9 +113,6 @@ def test_the_summary_gives_the_predicted_mix_and_the_share_that_changed(model):
     assert "as far from the training sites" in adapted.summary
 
 
-def test_the_class_step_leaves_the_model_no_surer_than_it_was(model):
-    def confidence(recipe):
-        return float(model.calibrated_by(recipe).adapt(NEW_X)(NEW_X).softmax(1).amax(1).mean())
-
-    assert confidence("safe_classes") == pytest.approx(confidence("none"), abs=1e-3)
-    assert confidence("classes") > confidence("none") + 0.01
+def test_adapting_leaves_the_model_no_surer_than_it_was(model):
+    confidence = model.unadapted()(NEW_X).softmax(1).amax(1).mean()
+    assert model.predict_proba(NEW_X).max(1).mean() <= confidence + 1e-3

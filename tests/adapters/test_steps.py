@@ -13,10 +13,12 @@ from torch import nn
 
 from domainbed_daerm import DaermError
 from domainbed_daerm.adapters import moments
-from domainbed_daerm.adapters.base import Reference
-from domainbed_daerm.adapters.classes import discriminant
-from domainbed_daerm.adapters.registry import adapters_named, apply_adapters
+from domainbed_daerm.adapters.calibrator import Calibrator
+from domainbed_daerm.adapters.classes import class_evidence
+from domainbed_daerm.adapters.site import SiteInputs
 from domainbed_daerm.data.feeding.support import Support
+
+NO_LABELS = torch.zeros(0, dtype=torch.long)
 
 
 def norms_network():
@@ -44,7 +46,7 @@ def test_the_moment_step_is_its_formula_at_each_early_norm_in_turn():
 
 @settings(max_examples=30)
 @given(st.integers(1, 90), st.integers(2, 5), st.sampled_from([3, 64, 100]), st.integers(0, 1000))
-def test_the_class_step_is_em_written_out(count, classes, width, seed):
+def test_the_class_evidence_is_em_written_out(count, classes, width, seed):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(count + 4, width)) * np.geomspace(3, 0.3, width)
     logits = rng.normal(size=(count + 4, classes))
@@ -60,39 +62,42 @@ def test_the_class_step_is_em_written_out(count, classes, width, seed):
             z
         )
         inverse = np.linalg.inv(spread + 4 * np.trace(spread) / directions * np.eye(directions))
-        added = np.stack([z @ inverse @ m - m @ inverse @ m / 2 for m in means], 1)
-        added += 0.75 * np.log((p.sum(0) + floor) / (len(z) * mix + floor))
-        added /= 1 + (2 * classes / len(z)) ** 2
-    weight, bias = discriminant(*map(torch.tensor, (x, logits, mix)))
-    np.testing.assert_allclose(x @ weight.numpy().T + bias.numpy(), added, atol=1e-4, rtol=1e-4)
+        trust = 1 / (1 + (2 * classes / len(z)) ** 2)
+        evidence = trust * np.stack([z @ inverse @ m - m @ inverse @ m / 2 for m in means], 1)
+        log_prior = 0.75 * np.log((p.sum(0) + floor) / (len(z) * mix + floor)) + 0.5 * np.log(classes * mix)
+        added = evidence + trust * log_prior
+    matrix, mix_bias = (part.numpy() for part in class_evidence(*map(torch.tensor, (x, logits, mix)), NO_LABELS))
+    np.testing.assert_allclose(mix_bias, trust * (log_prior - 0.5 * np.log(classes * mix)), atol=1e-4)
+    np.testing.assert_allclose(x @ matrix[:, :-1].T + matrix[:, -1], evidence, atol=1e-4, rtol=1e-4)
 
 
 def test_about_one_point_a_class_does_not_overrule_an_unsure_network():
     means, y = torch.randn(30, 64), torch.randint(30, (1036,))
     x = means[y] + 1.5 * torch.randn(len(y), 64)
     logits = 0.1 * (x @ means.T - means.square().sum(1) / 2)
-    weight, bias = discriminant(x[:36], logits[:36], torch.full((30,), 1 / 30))
+    matrix, _ = class_evidence(x[:36], logits[:36], torch.full((30,), 1 / 30), NO_LABELS)
+    weight, bias = matrix[:, :-1], matrix[:, -1]
     before, after = (
         (z[36:].argmax(1) == y[36:]).float().mean() for z in (logits, logits + x.double() @ weight.T + bias)
     )
     assert after > before - 0.015
 
 
-def test_adapters_fit_a_copy_of_any_module():
+def test_the_calibrator_fits_a_copy_of_any_module():
     network = nn.Sequential(norms_network(), nn.Flatten(), nn.Linear(48, 3, bias=False))
     before = copy.deepcopy(network.state_dict())
     x = 2 * torch.randn(50, 3, 4, 4) + 1
-    reference = Reference(torch.full((3,), 1 / 3), moments.measure(network, [torch.randn(50, 3, 4, 4)]))
-    adapted = apply_adapters(adapters_named("both"), network, Support([x]), reference)
+    calibrator = Calibrator("both", network, classes=3, columns=0)
+    calibrator.measure(network, [[torch.randn(50, 3, 4, 4)]])
+    adapted = calibrator.adapt(network, SiteInputs(Support([x]), None))
     assert_same_tensors(before, network.state_dict())
 
-    moments.match(network, [x], reference.moments)
-    features = network[:2](x)
-    weight, bias = discriminant(features, network(x).detach(), reference.class_mix)
-    torch.testing.assert_close(adapted(x), network(x) + (features.double() @ weight.T + bias).float())
+    assert not torch.allclose(adapted[2].weight, network[2].weight)
+    moments.match(network, [x], calibrator.moments)
+    torch.testing.assert_close(adapted[:2](x), network[:2](x))
 
 
-def test_the_class_step_refuses_logits_that_are_not_a_linear_layers():
+def test_the_terms_refuse_logits_that_are_not_a_linear_layers():
     network = nn.Sequential(nn.Linear(4, 3), nn.Softmax(1))
     with pytest.raises(DaermError, match="such as a softmax"):
-        apply_adapters(adapters_named("classes"), network, Support([torch.randn(9, 4)]), Reference(torch.ones(3) / 3))
+        Calibrator("classes", network, 3, 0).adapt(network, SiteInputs(Support([torch.randn(9, 4)]), None))

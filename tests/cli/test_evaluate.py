@@ -36,7 +36,7 @@ def test_every_metric_is_scikit_learns(evaluated):
     x = torch.from_numpy(X[SITES == 2])
     scored, support = holdout(len(x), 0.2, trial_seed=0, env=2)
     labels = Y[SITES == 2][scored]
-    probability = load(folder).adapt(x[support])(x[scored]).double().softmax(1)[:, 1].numpy()
+    probability = load(folder).adapt(x[support], "support")(x[scored]).double().softmax(1)[:, 1].numpy()
 
     assert row["accuracy"] == pytest.approx(metrics.accuracy_score(labels, probability > 0.5), abs=1e-4)
     assert row["balanced"] == pytest.approx(metrics.balanced_accuracy_score(labels, probability > 0.5), abs=1e-4)

@@ -66,7 +66,7 @@ def test_every_command_gives_a_table_the_same_answers(daerm, table, trained, tmp
     assert f"{100 * selected['test_acc']:.1f}" in daerm("consistency", "run", "--repeats", 1).splitlines()[-3]
 
     assert "Name one of 'a', 'b', 'c'" in daerm("export", "run", "--support", "t.csv", "--output", "m.pt2", code=2)
-    daerm("export", "run", "--support", "t.csv", "--test_envs", "c", "--output", "m.pt2")
+    daerm("export", "run", "--support", "t.csv", "--test_envs", "c", "--class_mix", "support", "--output", "m.pt2")
     steps = json.loads((tmp_path / "m.pt2.json").read_text())["preprocessing"]
     coded = site.assign(ward=site.ward.map(steps["categories"]["ward"].index))
     logits = torch.export.load("m.pt2").module()(torch.tensor(coded[steps["columns"]].to_numpy(np.float32)))
@@ -92,8 +92,9 @@ def test_a_new_site_may_differ_from_the_training_table(daerm, table, trained):
     assert "Check their units" not in predicted(daerm, with_wild_cell)[1]
 
     model = load("run")
-    wild = model.intake.for_network(model.preprocess(site.assign(pulse=-999)))
-    assert wild[0, 1] < -50  # It is not clipped.
+    wild = model.preprocess(site.assign(pulse=-999))
+    assert model.intake.standardised(wild)[0, 1] < -50  # Screening sees it as it is,
+    assert model.intake.for_network(wild)[0, 1] == -5  # and the network does not.
 
 
 def test_a_comparison_knows_its_table_whichever_domain_is_held_out(daerm, table):
@@ -168,7 +169,8 @@ def test_only_arrays_that_need_it_are_standardised_unless_the_setting_says(tmp_p
     np.savez(tmp_path / "a.npz", x=x, y=np.arange(200) % 2, domain=np.arange(200) // 100)
     dataset = open_dataset(str(tmp_path / "a.npz"), Settings())
     for setting, is_expected in ((None, needs_it), (True, True), (False, False)):
-        held_out = standardized(dataset, dataset.domains[:1], setting).domains[1].inputs.read(np.arange(100))
+        settings = Settings(standardize=setting)
+        held_out = standardized(dataset, dataset.domains[:1], settings).domains[1].inputs.read(np.arange(100))
         if is_expected:
             np.testing.assert_allclose(held_out, (x[100:] - x[:100].mean(0)) / x[:100].std(0), atol=1e-4)
         else:

@@ -48,7 +48,7 @@ def test_the_network_gets_what_scikit_learn_would_give_it():
     frame = patients()
     frame.loc[2, "ward"] = "annex"  # in site c alone
     dataset = dataset_of(frame)
-    held_out = standardized(dataset, dataset.domains[:2], None).domains[2]
+    held_out = standardized(dataset, dataset.domains[:2], Settings()).domains[2]
 
     numbers = make_pipeline(StandardScaler(), SimpleImputer(strategy="constant", fill_value=0))
     texts = make_pipeline(FunctionTransformer(np.asarray), OneHotEncoder(handle_unknown="ignore"))

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from domainbed_daerm.evaluation.metrics import Scores, mean_over_sites, score, validation_score
+from domainbed_daerm.evaluation.metrics import Scores, mean_over_sites, validation_score
 
 
 def scores_of(logits, labels, classes=None):
@@ -60,7 +60,7 @@ def test_one_call_gives_a_metric_and_sites_with_every_class_give_their_mean(metr
     logits = torch.randn(30, 3)
     labels = torch.arange(30) % 3
     parts = [(logits[:9], labels[:9]), (logits[9:], labels[9:])]
-    values = [score(*part, metric) for part in parts]
+    values = [scores_of(*part).value(metric) for part in parts]
     assert values == pytest.approx([getattr(scores_of(*part), metric) for part in parts])
     assert mean_over_sites([scores_of(*part) for part in parts], metric) == pytest.approx(np.mean(values))
 

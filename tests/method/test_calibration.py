@@ -7,12 +7,11 @@ from helpers import ALGORITHMS, TINY, assert_same_tensors, flipping_domains, pre
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from domainbed_daerm import DaermError, DAMatch, load
+from domainbed_daerm import ERM, DaermError, DAMatch, load
 from domainbed_daerm.data.feeding.support import Support
 from domainbed_daerm.data.inputs import TensorInputs
 from domainbed_daerm.data.splits import holdout
 from domainbed_daerm.evaluation.consistency import HeldOut, consistency
-from domainbed_daerm.method.calibration import Calibration
 
 
 def clusters(shift, size=300):
@@ -35,8 +34,10 @@ def test_it_mends_a_shift_and_backs_off_where_the_support_tells_little():
     x, y = clusters(1.5 * (torch.eye(8)[0] - torch.eye(8)[1]), 900)
     assert gain(x[300:], y[300:], x[:300]) > 0.03
     x, y = clusters(0.2 * torch.randn(8), 900)
-    for rows, loss in ((y == 0, 0.02), (y < 2, 0.01)):
-        assert gain(x[rows][100:], y[rows][100:], x[rows][:100]) > -loss
+    for rows in (y == 0, y < 2):
+        ours, plain = fitted["DAMatch"].adapt(Support([x[rows][:100]])), fitted["DAMatch"].unadapted()
+        hits = [(predict(x[rows]).argmax(1) == y[rows]).float().mean() for predict in (ours, plain)]
+        assert hits[0] > hits[1] - 0.02
     for support in (x[:1], x[:1].repeat(2, 1), x[:4]):
         ours, plain = fitted["DAMatch"].adapt(Support([support])), fitted["DAMatch"].unadapted()
         assert (ours(x).argmax(1) == plain(x).argmax(1)).float().mean() > 0.99
@@ -66,7 +67,7 @@ def test_calibrating_leaves_training_alone_and_takes_at_most_three_passes():
         for _ in range(2):
             algorithm.train().update(batches)
             algorithm.eval().adapt(Support([IMAGES[2].tensors[0]]))
-        weights.append({k: v for k, v in algorithm.state_dict().items() if not k.startswith("calibration.")})
+        weights.append({k: v for k, v in algorithm.state_dict().items() if not k.startswith("calibrator.")})
     assert_same_tensors(*weights)
     seen = []
     with nn.modules.module.register_module_forward_pre_hook(lambda layer, x: seen.append((type(layer), x[0]))):
@@ -80,29 +81,29 @@ def test_calibrating_leaves_training_alone_and_takes_at_most_three_passes():
 def test_records_and_the_saved_model_see_the_same_calibrated_network(
     request, daerm, tmp_path, monkeypatch, driver, name
 ):
-    made, forward, hparams = [], Calibration.forward, QUICK | {"calibrate": "both"}
+    made, adapt, hparams = [], ERM.adapt, QUICK | {"calibrate": "both"}
     (x, _), (scored, support) = IMAGES[0].tensors, holdout(20, 0.2, 0, 0)
 
-    def noting(self, predictor, unlabelled):
-        made.append(
-            (torch.cat(list(unlabelled)).cpu(), (calibrated := forward(self, predictor, unlabelled)).folded().cpu())
-        )
+    def noting(self, unlabelled):
+        made.append((torch.cat(list(unlabelled)).cpu(), (calibrated := adapt(self, unlabelled)).folded().cpu()))
         return calibrated
 
     with monkeypatch.context() as patch:
-        patch.setattr(Calibration, "forward", noting)
+        patch.setattr(ERM, "adapt", noting)
         if driver == "stock":
             run = request.getfixturevalue("stock_train")(IMAGES, name, hparams, steps=1)
         else:
             options = ["--algorithm", name, "--test_envs", "d0", "--steps", 1, "--hparams", hparams]
             daerm("train", save_npz(tmp_path / "d.npz", IMAGES), *options, "--output_dir", run := tmp_path / "run")
     assert torch.equal(made[0][0], x[support]) and {len(inputs) for inputs, _ in made} == {4, 16}
-    torch.testing.assert_close(load(run).adapt(x[support])(x[scored]), made[0][1](x[scored]), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(
+        load(run).adapt(x[support], "support")(x[scored]), made[0][1](x[scored]), atol=1e-3, rtol=1e-3
+    )
 
 
 def test_the_model_of_domainbeds_own_erm_holds_no_calibration(stock_train):
     run = stock_train(flipping_domains([0, 1, 0]), "ERM", TINY | {"calibrate": "both"})
-    assert load(run).trained.calibration is None
+    assert load(run).trained.calibrator is None
 
 
 def test_consistency_calibrates_the_backbone_to_each_support(daerm, tmp_path, monkeypatch):
@@ -110,7 +111,7 @@ def test_consistency_calibrates_the_backbone_to_each_support(daerm, tmp_path, mo
     daerm("train", save_npz(tmp_path / "d.npz", IMAGES), *options, "--output_dir", tmp_path / "run")
     model, x = load(tmp_path / "run"), IMAGES[0].tensors[0]
     own = 9 * x[:1]  # the second of the pool's two points; the first would calibrate otherwise
-    labels = model.adapt(own)(x).argmax(1)
+    labels = model.adapt(own, "support")(x).argmax(1)
     monkeypatch.setattr(np.random, "default_rng", lambda seed: SimpleNamespace(choice=lambda n, k, replace: [1, 0][:k]))
     table = consistency(model.trained, [HeldOut("d", TensorInputs(torch.cat([-own, own])), [(x, labels)])], 1)
     assert table["accuracy"][0] == 100

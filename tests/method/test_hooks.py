@@ -170,7 +170,9 @@ def test_an_earlier_releases_model_pkl_reloads_the_usual_way(file):
     x = torch.randn(30, *algorithm.input_shape)
     with pytest.warns(UserWarning, match="by hand"):
         logits = algorithm.eval().predict(x)
-    torch.testing.assert_close(logits, load(ROOT / "tests/fixtures" / file).adapt(x)(x), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        logits, load(ROOT / "tests/fixtures" / file).adapt(x, "support")(x), atol=1e-4, rtol=1e-4
+    )
 
     todays = algorithm.state_dict()
     upgrade_state(todays)

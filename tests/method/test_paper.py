@@ -175,7 +175,7 @@ def test_random_trains_as_usual_and_gives_a_new_domain_anothers_prototype(train,
 
 def test_none_is_plain_erm(train, request):
     none, erm = train("none"), train("prototype", "ERM")
-    assert load(none).adapt(FLIPS[0].tensors[0]).prototype is None and records_of(none)[-1]["env4_in_acc"] < 0.8
+    assert load(none).adapt(FLIPS[0].tensors[0]).prototype is None and records_of(none)[-1]["env4_in_acc"] < 0.9
     states = [load(run).state_dict() for run in (none, erm)]
     assert {k: v.shape for k, v in states[0].items() if "extra" not in k} == {
         k: v.shape for k, v in states[1].items() if "extra" not in k

@@ -81,7 +81,7 @@ def test_a_stock_job_is_recorded_repeatable_and_saves_the_usual_model(stock_trai
     usual, saved = (read_torch_file(run / "model.pkl")["model_dict"] for run in (plain, runs[0]))
     forms = ({k: (v.shape, v.stride(), v.dtype) for k, v in s.items() if k != "_extra_state"} for s in (usual, saved))
     assert next(forms) == next(forms)
-    assert "forward" not in vars(load(runs[0]).adapt(tmp_path / "PACS/b").featurizer.network)
+    assert "forward" not in vars(load(runs[0]).adapt(tmp_path / "PACS/b").network.featurizer.network)
 
 
 def test_daerm_train_without_augmentation_ends_where_it_would_without_fast(daerm, pacs, tmp_path):

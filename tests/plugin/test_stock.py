@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from helpers import assert_same_tensors, records_of
+from helpers import assert_same_tensors, records_of, shifted_sites
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -48,7 +48,9 @@ def train(stock_train):
 
 @pytest.mark.parametrize("algorithm", KINDS)
 def test_training_is_bit_identical(train, algorithm):
-    plain, calibrated, both = (train(algorithm, on, checkpoint_freq=1) for on in ({}, {"calibrate": "both"}, BOTH))
+    # MTL's `predict` draws from the job's generator, and with two views it would run twice.
+    calibrate = {"calibrate": "classes" if algorithm == "MTL" else "both"}
+    plain, calibrated, both = (train(algorithm, on, checkpoint_freq=1) for on in ({}, calibrate, BOTH | calibrate))
     assert training_log(plain) == training_log(calibrated) == training_log(both) and training_log(plain)[-1]
     assert_same_tensors(weights_of(calibrated), weights_of(plain))
     assert weights_of(both).keys() == weights_of(plain).keys()
@@ -91,15 +93,38 @@ def test_the_support_of_a_test_domain_is_its_out_split(train):
         assert sorted(support.tolist()) == sorted(domain.tensors[0][outside if env == 2 else inside].tolist())
 
 
+def test_auto_rehearses_alike_for_domainbeds_erm_and_leaves_its_training_alone(train):
+    x, y, sites = map(torch.from_numpy, shifted_sites(5, offset=2.0))
+    data = [TensorDataset(x[sites == site], y[sites == site]) for site in range(5)]
+    plain, fitted = (train("ERM", on | {"batch_size": 32}, data, steps=80) for on in ({}, {"calibrate": "auto"}))
+    assert "calibrate auto fitted its weights" in (fitted / "out.txt").read_text()
+    assert_same_tensors(weights_of(fitted), weights_of(plain))
+    assert records_of(fitted)[-1]["env2_in_acc"] > records_of(plain)[-1]["env2_in_acc"] + 0.1
+
+
+def test_the_table_network_reaches_domainbeds_algorithms_if_it_is_asked_for(train):
+    run = train("GroupDRO", {"table_network": True})
+    assert weights_of(run)["featurizer.input.weight"].shape == (16, 4 * 9)
+
+
+@pytest.mark.parametrize("calibrate", ["adabn", "tent"])
+def test_batch_norms_are_refilled_though_erm_plus_plus_calls_eval(stock_train, calibrate):
+    y = torch.arange(40) % 2
+    pictures = [TensorDataset(0.3 * torch.randn(40, 3, 32, 32) + 2 * y.view(-1, 1, 1, 1) + 5, y) for _ in range(2)]
+    hparams = {"calibrate": calibrate, "batch_size": 8, "linear_lr": 0.01, "lr": 0.01, "linear_steps": 0}
+    run = stock_train(pictures, "ERMPlusPlus", hparams, test_envs=[1], steps=8)
+    assert records_of(run)[-1]["env1_in_acc"] > 0.9
+
+
 def test_a_calibrated_row_gains_and_is_labelled_and_load_says_what_it_lacks(train, daerm, tmp_path):
     shifted = domains(shift=0.9, size=300)
     plain = train("ERM", {}, shifted, steps=30)
-    calibrated = train("ERM", {"calibrate": "classes", "proto_steps": 5, "weight_average": False}, shifted, steps=30)
+    calibrated = train("ERM", {"calibrate": "both", "proto_steps": 5, "weight_average": False}, shifted, steps=30)
     assert records_of(calibrated)[-1]["env2_in_acc"] > records_of(plain)[-1]["env2_in_acc"] + 0.05
 
-    assert re.search(r"^ERM \(calibrate=classes\)  ", daerm("report", calibrated), re.M)
+    assert re.search(r"^ERM \(calibrate=both\)  ", daerm("report", calibrated), re.M)
     printed = daerm("report", plain, calibrated, "--baseline", "ERM", "--configs", tmp_path / "won")
-    assert re.search(r"Given +ERM \(calibrate=classes\) +ERM +\d", printed) and "*" not in printed
+    assert re.search(r"Given +ERM \(calibrate=both\) +ERM +\d", printed) and "*" not in printed
     assert sum('"calibrate": "classes"' in file.read_text() for file in (tmp_path / "won").iterdir()) == 1
     with pytest.warns(UserWarning, match="this model is not calibrated"):
         load(calibrated)

@@ -13,7 +13,7 @@ from domainbed_daerm.core.ranks import ALONE
 from domainbed_daerm.settings.job import Job
 from domainbed_daerm.training.preparation import prepare
 
-QUICK = ["--steps", 21, "--checkpoint_freq", 4, "--hparams", TINY]
+QUICK = ["--steps", 21, "--checkpoint_freq", 4, "--hparams", TINY | {"table_network": False}]
 
 
 def save_rare(path, one_class=()):
@@ -45,7 +45,7 @@ def test_the_saved_model_is_the_best_by_the_metric_as_scikit_learn_computes_it(d
     classifier = load(tmp_path / "run").unadapted()
     values = []
     weights = []
-    for split in prepare(Job(str(data), ""), ALONE, None, quiet=True).splits.outs:
+    for split in prepare(Job(str(data), "", hparams=QUICK[-1]), ALONE, None, quiet=True).splits.outs:
         chances = classifier(torch.cat(list(split.inputs.batches()))).softmax(1)
         if metric == "balanced":
             values.append(metrics.balanced_accuracy_score(split.labels, chances.argmax(1)))

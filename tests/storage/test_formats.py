@@ -25,13 +25,14 @@ from domainbed_daerm.storage.upgrades.settings import BEFORE_DECLARED
 
 V1, V2 = ROOT / "tests/fixtures/v1", ROOT / "tests/fixtures/v2"
 V3 = ROOT / "tests/fixtures/v3"
+V4 = ROOT / "tests/fixtures/v4"
 MODELS = ["DAERM.safetensors", "DAERMPlus.safetensors", "ERM.safetensors", "DACORAL.pkl", "DAERMPlus.pkl"]
 MODELS += ["centred.safetensors"]
 
 
 def logits_of(path):
     x = torch.from_numpy(np.load(V1 / "data.npz")["x"][:20])
-    return load(path).adapt(x)(x)[:3]
+    return load(path).adapt(x, "support")(x)[:3]
 
 
 @pytest.mark.parametrize(
@@ -39,7 +40,10 @@ def logits_of(path):
 )
 def test_stored_models_still_predict_the_same(path):
     expected = torch.tensor(json.loads(path.with_name("logits.json").read_text())[path.name])
-    torch.testing.assert_close(logits_of(path), expected, atol=1e-4, rtol=1e-4)
+    if load(path).trained.calibrator is None:
+        torch.testing.assert_close(logits_of(path), expected, atol=1e-4, rtol=1e-4)
+    else:  # its recipe has become weights, and it is now no surer than its network
+        assert torch.equal(logits_of(path).argmax(1), expected.argmax(1))
 
 
 def test_a_dataset_entry_and_unfinished_run_of_version_2_still_work(daerm, tmp_path, monkeypatch):
@@ -117,10 +121,20 @@ def test_a_comparison_and_provenance_of_version_2_know_their_data_by_todays_dige
 
 
 @pytest.mark.parametrize("name", ["DAMatch.safetensors", "DAMatch.pkl"])
-def test_models_of_version_3_keep_their_columns_and_their_chosen_recipe(name):
+def test_models_of_version_3_keep_their_columns_and_their_recipe_as_weights(name):
     table = pd.read_csv(V3 / "table.csv")
     expected = json.loads((V3 / "probabilities.json").read_text())[name]
-    np.testing.assert_allclose(load(V3 / name).predict_proba(table[table.domain == "f"])[:3], expected, atol=1e-4)
+    model = load(V3 / name)
+    probabilities = model.predict_proba(table[table.domain == "f"])[:3]
+    np.testing.assert_array_equal(probabilities.argsort(1), np.argsort(expected, 1))
+    np.testing.assert_allclose(probabilities, expected, atol=0.1)
+    assert model.trained.settings.class_mix is None
+
+
+def test_a_model_of_version_3_can_be_scored_with_other_values_of_calibrate(daerm, tmp_path):
+    flags = ["--test_envs", "f", "--calibrate", "none", "both", "offset+classes", "t3a", "--output", tmp_path / "s.csv"]
+    assert "columns are not matched" in daerm("evaluate", V3 / "DAMatch.safetensors", V3 / "table.csv", *flags)
+    assert pd.read_csv(tmp_path / "s.csv")["calibrate=both"][0] > 0.25
 
 
 def test_an_unfinished_run_of_version_3_ends_as_an_unbroken_one(daerm, tmp_path, monkeypatch):
@@ -129,6 +143,23 @@ def test_an_unfinished_run_of_version_3_ends_as_an_unbroken_one(daerm, tmp_path,
     assert "Resuming at step 61" in daerm("train", "--config", "job.json", "--output_dir", "unfinished")
     unbroken = json.loads((V3 / "probabilities.json").read_text())["last loss"]
     assert records_of(tmp_path / "unfinished")[-1]["loss"] == pytest.approx(unbroken, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["DAMatch.safetensors", "DAMatch.pkl"])
+def test_models_of_version_4_keep_their_straightened_columns_and_their_weights(name):
+    table = pd.read_csv(V3 / "table.csv")
+    expected = json.loads((V4 / "probabilities.json").read_text())[name]
+    np.testing.assert_allclose(load(V4 / name).predict_proba(table[table.domain == "f"])[:3], expected, atol=1e-3)
+
+
+def test_an_unfinished_run_of_version_4_resumes_with_the_weights_that_it_had_fitted(daerm, tmp_path, monkeypatch):
+    shutil.copytree(V4, tmp_path, dirs_exist_ok=True)
+    shutil.copy(V3 / "table.csv", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    printed = daerm("train", "--config", "job.json", "--output_dir", "unfinished")
+    assert "Resuming at step 31" in printed and "rehearsals" not in printed
+    weights = [load(path).trained.calibrator.weights for path in ("unfinished", "DAMatch.safetensors")]
+    assert torch.equal(*weights)
 
 
 def test_a_pruning_ledger_of_version_1_still_says_what_ran():

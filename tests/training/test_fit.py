@@ -168,9 +168,10 @@ def test_classes_from_a_file_are_numbers_only_if_nothing_is_lost(classes, labels
 def test_predicting_is_adapting_to_each_site_or_to_the_support(model):
     x, _, site = arrays()
     east = torch.tensor(x[site == "east"], dtype=torch.float32)
-    expected = model.adapt(east)(east).softmax(1).numpy()
+    expected = model.adapt(east, "support")(east).softmax(1).numpy()
     np.testing.assert_allclose(model.predict_proba(x, site)[site == "east"], expected, atol=1e-6)
-    np.testing.assert_allclose(model.predict_proba(east[0], support=east), expected[:1], atol=1e-6)
+    np.testing.assert_allclose(model.predict_proba(east, support=east), expected, atol=1e-6)
+    np.testing.assert_allclose(model.predict_proba(east[0], None, east, "support"), expected[:1], atol=1e-6)
     np.testing.assert_allclose(model.predict_proba(iter(east.split(7))), expected, atol=1e-6)
     whole_numbers = east.numpy().round().astype(int)
     np.testing.assert_allclose(model.predict_proba(whole_numbers.tolist()), expected, atol=0.02)
@@ -225,7 +226,7 @@ def test_hundreds_of_sites_are_told_how_to_make_a_step_cheap():
     rng = np.random.default_rng(0)
     data = (rng.normal(size=(700, 3)), rng.integers(2, size=700), np.arange(700) // 10)
     with pytest.warns(UserWarning, match='all 70 training domains.*"domains_per_step": 16'):
-        fit(*data, "ERM", 1, TINY, quiet=True)
+        fit(*data, "ERM", 1, TINY | {"table_network": False}, quiet=True)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*domains_per_step")
-        fit(*data, "ERM", 1, TINY | {"domains_per_step": 16}, quiet=True)
+        fit(*data, "ERM", 1, TINY, quiet=True)

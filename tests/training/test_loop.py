@@ -39,7 +39,7 @@ def test_both_drivers_reach_the_same_weights(stock_train, domainbed, data, tmp_p
         return update(self, minibatches, unlabeled)
 
     monkeypatch.setattr(kind, "update", recording)
-    hparams = TINY | {"lr": 1e-3, "weight_decay": 0.01}
+    hparams = TINY | {"lr": 1e-3, "weight_decay": 0.01, "table_network": False}
     stock = stock_train(flipping_domains([0, 1, 0, 1, 0]), name, hparams, test_envs=[2], steps=4, trial_seed=1)
 
     def renamed(state):
@@ -264,6 +264,6 @@ def test_repeated_flags_add_up(daerm, data, tmp_path):
 def test_too_much_for_memory_or_for_mmd_names_the_settings(daerm, data, tmp_path, monkeypatch):
     command = ["train", data, "--steps", 1, "--overwrite", "--output_dir", tmp_path / "run", "--hparams"]
     assert "Lower batch_size" in daerm(*command, {"batch_size": 10**12}, code=2)
-    assert "domains_per_step" in daerm(*command, TINY | {"batch_size": 900}, "--algorithm", "DAMMD")
+    assert "domains_per_step" in daerm(*command, TINY | {"batch_size": 1200}, "--algorithm", "DAMMD")
     monkeypatch.setattr(torch.nn.Linear, "forward", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     assert "not enough memory" in daerm(*command, TINY, code=2)

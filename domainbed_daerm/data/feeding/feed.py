@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,8 @@ from .support import Frozen, Support
 
 # The number of a source, indices in it, and the seeds of their augmentation if they are to be augmented.
 Part = tuple[int, np.ndarray, np.ndarray | None]
+
+_LEAST_FROM_A_SOURCE = 16  # in `some`, since fewer say little of a source's variance
 
 
 @dataclass(frozen=True)
@@ -69,14 +72,19 @@ class Feed:
             raise DaermError("A domain has no inputs to build its prototype from. Raise --holdout_fraction.")
         return _FedSupport(self, source, np.arange(min(size, limit)), position)
 
-    def some(self, total: int) -> Iterator[Tensor]:
-        """About `total` inputs, evenly from all sources, and not augmented."""
-        from_each = math.ceil(total / len(self.sources))
+    def some(self, total: int) -> list[list[Tensor]]:
+        """About `total` inputs, not augmented, in a list of batches for each of some sources. Each gives as many."""
+        stride = math.ceil(len(self.sources) * _LEAST_FROM_A_SOURCE / total)
+        numbers = range(0, len(self.sources), stride)
+        from_each = math.ceil(total / len(numbers))
         parts = []
-        for number, source in enumerate(self.sources):
-            first_rows = np.arange(min(len(source), from_each))
+        for number in numbers:
+            first_rows = np.arange(min(len(self.sources[number]), from_each))
             parts += [(number, indices) for indices in in_batches(first_rows)]
-        return (batch["x"] for batch in self.scan(parts))
+        batches_by_source = defaultdict(list)
+        for (number, _), batch in zip(parts, self.scan(parts)):
+            batches_by_source[number].append(batch["x"])
+        return list(batches_by_source.values())
 
     def digests(self) -> list[str]:
         """A hash of each source's content."""

@@ -37,6 +37,8 @@ class Plan:
         `domains[right[g]]`. A weight of 1 means no blending. The group is as long as its left part.
     redraw : array of shape (domains, points)
         Numbers from 0 to 1, which pick the embedded inputs whose mean stands in for each domain's prototype.
+    matched : array of shape (groups,)
+        Whether each group is to have its columns matched, if the algorithm does that.
     indices, seeds : arrays of shape (inputs,)
         Each input's index within its domain, and the seed of its augmentation.
     """
@@ -47,6 +49,7 @@ class Plan:
     right: np.ndarray
     weights: np.ndarray
     redraw: np.ndarray = field(default_factory=_empty)
+    matched: np.ndarray = field(default_factory=_empty)
     indices: np.ndarray = field(default_factory=_empty)
     seeds: np.ndarray = field(default_factory=_empty)
 
@@ -77,6 +80,7 @@ class Plan:
             "partners": self.right,
             "weights": self.weights,
             "redraw": self.redraw,
+            "matched": self.matched.astype(np.int64),
             "groups": group_of_row[own_rows],
             "partner_rows": right_input,
             "row_weights": self.weights[group_of_row],
@@ -91,15 +95,18 @@ class Batch:
     x: Tensor  # the inputs, already blended
     sizes: list[int]  # the number of rows in each group
     is_blended: bool
+    matched_groups: list[int]  # `matched`, on the host
     ranks: Ranks
     groups: Tensor  # for each row of `x`, its group
     domains: Tensor  # the positions of the step's training domains
     partners: Tensor  # for each group, the one that it is blended with
     weights: Tensor  # for each group, its own share of the blend
     redraw: Tensor  # as in the plan
+    matched: Tensor  # as in the plan, with 1 for true
     partner_rows: Tensor  # for each row, the one that it is blended with
     row_weights: Tensor  # for each row, its own share of the blend
     labels: Any = None  # for each row, its own label; pretraining has none
+    has_prototype: Tensor | None = None  # for each group; with None, all have theirs
 
     @classmethod
     def of(cls, plan: Plan, ranks: Ranks, uploaded: Mapping[str, Tensor]) -> "Batch":
@@ -112,7 +119,7 @@ class Batch:
             row_weights = tensors["row_weights"]
             x = _blend(x, pairs, row_weights[ranks.share(len(row_weights))])
         group_sizes = plan.sizes[plan.left].tolist()
-        return cls(x, group_sizes, is_blended, ranks, **tensors)
+        return cls(x, group_sizes, is_blended, np.flatnonzero(plan.matched).tolist(), ranks, **tensors)
 
     def whole(self, outputs: Tensor) -> Tensor:
         """A network's outputs for the rows of all processes, from its outputs for `x`."""

@@ -15,7 +15,7 @@ from ...settings.reading import Reading
 from ..columns import Columns
 from ..domains import Dataset
 from ..inputs import TensorInputs
-from ..names import split_in, tidy
+from ..names import BLANKS, split_in, tidy
 from .cells import Cells, Origin, as_name
 from .frames import dataset_of_frame, numbered, places_of, rows_by_position, rows_of_frame
 from .header import column_key
@@ -53,7 +53,12 @@ class Table:
 
 
 def read_feature_tables(
-    files: list[Path], settings: Settings, reading: Reading, needs_domain: bool = True, known: Columns | None = None
+    files: list[Path],
+    settings: Settings,
+    reading: Reading,
+    needs_domain: bool = True,
+    known: Columns | None = None,
+    skips_unlabelled: bool = False,
 ) -> Dataset:
     """The dataset in one or more tables. Where there are several, their names may give the domains and the splits.
 
@@ -65,6 +70,8 @@ def read_feature_tables(
         If not, a table that names no domain is one site, which is named after the file.
     known
         The columns of the model that is to be scored on the data.
+    skips_unlabelled
+        Whether to pass over the rows that have no label.
     """
     split_of = splits_by_name(files)
     domain_of = domains_by_file(set(split_of))
@@ -83,6 +90,8 @@ def read_feature_tables(
         tables[file] = table
 
     table = _joined(list(tables.values()))
+    if skips_unlabelled:
+        table = _with_a_label(table)
     return dataset_of_frame(
         table.features,
         table.roles["label"],
@@ -93,6 +102,15 @@ def read_feature_tables(
         splits=table.splits,
         known=known,
     )
+
+
+def _with_a_label(table: Table) -> Table:
+    rows = np.flatnonzero([as_name(cell) not in BLANKS for cell in table.roles["label"]])
+    if len(rows) == 0:
+        raise DaermError(f"No row of {table.origin.name} has a label. Fill some in.")
+    roles = {role: column.iloc[rows] for role, column in table.roles.items()}
+    origin = Origin(table.origin.name, lambda row: table.origin.where(rows[row]))
+    return Table(table.features.iloc[rows], roles, None, origin)
 
 
 def read_unlabelled_table(

@@ -74,15 +74,20 @@ class DAERM(ERM):
         "proto_redraw": 8,
         "weight_average": True,
     }
+    vector_defaults = {"bottleneck_dim": 256, "virtual_domains": 0.5}
 
     def make_network(self) -> Classifier:
         """Build Φ and the classifier, each on a backbone of its own."""
         variant = VARIANTS[self.settings.proto_source]  # by default, it replaces nothing
-        self.settings = dataclasses.replace(self.settings, **variant.settings)
+        self.settings = variant.applied_to(self.settings)
         self.encoder = variant.encoder(self.make_backbone, self.task, self.settings)
         self.by_hand = ByHand(self.name, self.settings)
 
-        backbone = self.make_backbone(self.settings)
+        backbone_settings = self.settings
+        if self.settings.table_network and variant.network is None:
+            # The bottleneck counts as one of its layers, so that ERM has as many.
+            backbone_settings = dataclasses.replace(self.settings, mlp_depth=max(self.settings.mlp_depth - 1, 1))
+        backbone = self.make_backbone(backbone_settings)
         parts = NetworkParts(backbone, self.make_head, self.settings, self.num_domains, self.encoder.width)
         network_class = variant.network or AdaptiveNetwork
         return network_class(parts)
@@ -98,13 +103,14 @@ class DAERM(ERM):
 
     def step(self, batch: Batch) -> Losses:
         """Step 3: one gradient step on the classifier. The batch has a group of rows from each domain."""
+        batch = self.partly_matched(batch)  # with the paper's settings, this changes nothing
         prototypes = self.encoder.for_step(batch)  # μ(D) for each group
         hidden, logits = self.stepper.forward(batch.x, prototypes, batch.groups, batch.ranks)
         outputs = Outputs(batch, hidden, logits)
         penalties = self.extra_losses(outputs)  # DA-MMD and DA-CORAL have one, on the hidden layer
-        losses = Losses(self.status.steps, cross_entropy(outputs), penalties)
+        losses = Losses(self.status.steps, cross_entropy(outputs, self.settings.label_smoothing), penalties)
         self.stepper.backward(losses.total)
-        self.descend(losses, outputs)
+        self.descend(losses)
         return losses
 
     def condition(self, unlabelled: Support) -> Predictor:

@@ -54,6 +54,18 @@ class DAMatch(DAERM):
         "proto_dim": None,
         "proto_sketch": 1.5,
         "virtual_domains": 0.75,
+        "matched_domains": 0.5,
+    }
+    # On straightened columns, a fixed projection of the inputs does as well as a trained Φ, and costs nothing.
+    vector_defaults = {
+        "proto_steps": 0,
+        "proto_on_inputs": True,
+        "proto_dim": 64,
+        "proto_sketch": 0.0,
+        "proto_scale": 1.0,
+        "proto_redraw": 16,
+        "centred_scale": None,
+        "virtual_domains": 0.5,
     }
 
     def condition(self, unlabelled: Support) -> Predictor:

@@ -13,12 +13,14 @@ from ...settings.validation import Setting
 
 
 class Declarations:
-    """All that can be known of an algorithm without building one. A subclass's three tables add to its parents'."""
+    """All that can be known of an algorithm without building one. A subclass's tables add to its parents'."""
 
     name: ClassVar[str]
     baseline: ClassVar[str]  # DomainBed's algorithm whose draws it shares, and with which the report compares it
     defaults: ClassVar[Mapping[str, Any]] = {}
     small_defaults: ClassVar[Mapping[str, Any]] = {}  # on top of those, for a network that is trained from scratch
+    # On top of those, for vectors in `fit` and `daerm train`. In DomainBed's sweep the baselines would not get them.
+    vector_defaults: ClassVar[Mapping[str, Any]] = {}
     own_settings: ClassVar[Mapping[str, Setting]] = {}  # their values are in `self.hparams`
 
     def __init_subclass__(cls) -> None:
@@ -34,7 +36,7 @@ class Declarations:
         return settings
 
     @classmethod
-    def stated_defaults(cls, pretrained: bool) -> dict[str, Any]:
+    def stated_defaults(cls, pretrained: bool, with_vector_defaults: bool = False) -> dict[str, Any]:
         """The defaults that this class and its parents state themselves."""
         stated: dict[str, Any] = {}
         for members in cls._members_from_base_down():
@@ -43,13 +45,15 @@ class Declarations:
             stated.update(members.get("defaults", {}))
             if not pretrained:
                 stated.update(members.get("small_defaults", {}))
+            if with_vector_defaults:
+                stated.update(members.get("vector_defaults", {}))
         return stated
 
     @classmethod
-    def default_hparams(cls, pretrained: bool) -> dict[str, Any]:
+    def default_hparams(cls, pretrained: bool, with_vector_defaults: bool = False) -> dict[str, Any]:
         """The default of every setting, for a pretrained network or for one that is trained from scratch."""
         general = {name: setting.default_for(pretrained) for name, setting in DECLARED.items()}
-        return general | cls.stated_defaults(pretrained)
+        return general | cls.stated_defaults(pretrained, with_vector_defaults)
 
     @classmethod
     def drawn_hparams(cls, pretrained: bool, seed: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Empirical risk minimisation: cross-entropy on the pooled training domains. Every other algorithm derives from it."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...adapters.site import screened
+from ...adapters.calibrator import Calibrator
+from ...adapters.site import SiteInputs
+from ...adapters.terms import Views
 from ...core.devices import device_of
 from ...core.errors import DaermError
 from ...core.ranks import ALONE
@@ -16,12 +19,11 @@ from ...data.feeding.plans import Batch
 from ...data.feeding.support import Support
 from ...networks.choice import make_backbone
 from ...networks.classifiers import Classifier, NetworkParts, usual_head
-from ...networks.stepper import Stepper
+from ...networks.stepper import Stepper, precision
 from ...settings.declared import Settings
 from ...storage.status import Status
 from ..additions.averaging import WeightAverage
-from ..auto import AutoChoice
-from ..calibration import Calibration
+from ..additions.matching import with_matched_domains
 from ..driver import Driver
 from ..encoder import DomainCode, Task
 from ..losses import ExtraLosses, Losses, Outputs, cross_entropy
@@ -62,6 +64,17 @@ class ERM(Algorithm):
     """
 
     baseline = "ERM"
+    vector_defaults = {
+        "table_network": True,
+        "mlp_dropout": 0.2,
+        "lr": 2e-3,
+        "warmup_frac": 0.1,  # or on easy data the first step validates as well as any, and is the one that is kept
+        "weight_shrinkage": 0.1,
+        "label_smoothing": 0.03,
+        "domains_per_step": 4,
+        "weight_average": True,
+        "average_power": 1,
+    }
 
     def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]):
         reject_typos(hparams, self.declared())
@@ -69,7 +82,7 @@ class ERM(Algorithm):
         self.network = self.make_network()
         self.status = Status(seed=int(torch.randint(2**31, ())))
         self._driver: Driver | None = None  # there is none when `update` is called by hand
-        self._auto: AutoChoice | None = None
+        self._measured_after: int | None = None  # the number of steps at which the calibrator last measured
 
     # Building
 
@@ -111,8 +124,12 @@ class ERM(Algorithm):
         """See `Algorithm.finish_building`."""
         settings = self.settings
         self.average = WeightAverage(self.network, settings.average_power) if settings.weight_average else None
-        is_calibrated = settings.calibrate != "none"
-        self.calibration = Calibration(self.network, self.task, settings) if is_calibrated else None
+        self.calibrator = None if settings.calibrate == "none" else self.make_calibrator(settings.calibrate)
+
+    def make_calibrator(self, calibrate: str) -> Calibrator:
+        """A calibrator for this network that has measured nothing yet."""
+        calibrator = Calibrator.for_inputs(calibrate, self.network, self.num_classes, self.input_shape)
+        return calibrator.to(device_of(self.network))
 
     @property
     def task(self) -> Task:
@@ -120,42 +137,46 @@ class ERM(Algorithm):
         return Task(self.input_shape, self.num_classes, self.num_domains)
 
     def untrained_twin(self, num_domains: int) -> "ERM":
-        """A new algorithm of this class, with these settings and on this device, for so many training domains."""
-        twin = type(self)(self.input_shape, self.num_classes, num_domains, dict(self.hparams))
-        return twin.to(device_of(self.network))
+        """A new algorithm of this class, with these settings, for so many training domains."""
+        return type(self)(self.input_shape, self.num_classes, num_domains, dict(self.hparams))
 
     # Training
 
     def start(self, driver: Driver) -> None:
         """See `Algorithm.start`."""
-        is_new = not self.status.pretrained
-        self.begin(driver)
-        if self.settings.calibrate == "auto":
-            self._auto = AutoChoice(driver, self.is_pretrained_on(self.input_shape, self.hparams))
-            if is_new:
-                self._auto.before_training(self)
-
-    def begin(self, driver: Driver) -> None:
-        """`start`, without the choice of a recipe."""
         self._driver = driver
-        if self.status.pretrained:
-            return
-        self.prepare(driver)
-        if self.calibration is not None and self.calibration.class_means is not None:
-            self.calibration.measure_class_means(driver.inputs, driver.read_labels())
-        self.status.pretrained = True
+        self._measured_after = None
+        if not self.status.pretrained:
+            self.prepare(driver)
+            self.status.pretrained = True
+        if self._matches_domains:
+            self._bring_calibrator_up_to_date()
 
     def prepare(self, driver: Driver) -> None:
         """Whatever must be done once, before the first main step. ERM has no first phase."""
 
     def step(self, batch: Batch) -> Losses:
         """See `Algorithm.step`."""
+        batch = self.partly_matched(batch)
         features, logits = self.stepper.forward(batch.x)
         outputs = Outputs(batch, features, logits)
-        losses = Losses(self.status.steps, cross_entropy(outputs), self.extra_losses(outputs))
+        losses = Losses(
+            self.status.steps, cross_entropy(outputs, self.settings.label_smoothing), self.extra_losses(outputs)
+        )
         self.stepper.backward(losses.total)
-        self.descend(losses, outputs)
+        self.descend(losses)
         return losses
+
+    def partly_matched(self, batch: Batch) -> Batch:
+        """The batch after `matched_domains`."""
+        if self.calibrator is None or not self._matches_domains:
+            return batch
+        return with_matched_domains(batch, self.calibrator.column_moments)
+
+    @property
+    def _matches_domains(self) -> bool:
+        """`matched_domains` does nothing unless the calibrator will match a new site too."""
+        return self.settings.matched_domains > 0 and self.calibrator is not None and self.calibrator.matches_columns
 
     def extra_losses(self, outputs: Outputs) -> ExtraLosses:
         """The terms to minimise beside the cross-entropy.
@@ -173,16 +194,14 @@ class ERM(Algorithm):
         """
         return {}
 
-    def descend(self, losses: Losses, outputs: Outputs) -> None:
-        """Update the weights from their gradients, and then the averages that follow them."""
+    def descend(self, losses: Losses) -> None:
+        """Update the weights from their gradients, and then their average."""
         if self._driver is None or self._driver.waits_each_step:
             losses.read()
         step = self.status.steps
         self.stepper.descend(step)
         if self.average is not None:
             self.average.update(self.network, step)
-        if self.calibration is not None:
-            self.calibration.observe(outputs.logits, step)
         self.status.steps += 1
 
     @functools.cached_property
@@ -194,6 +213,7 @@ class ERM(Algorithm):
             self.settings,
             lr=self.settings.lr,
             weight_decay=self.settings.weight_decay,
+            shrinkage=self.settings.weight_shrinkage,
             ranks=self._driver.inputs.ranks if self._driver else ALONE,
             total_steps=self._driver.total_steps if self._driver else None,
             added=[parameter for name, parameter in self.named_parameters() if not name.startswith(built_in)],
@@ -217,20 +237,46 @@ class ERM(Algorithm):
         """
         if not self.reads_support:
             return self.unadapted()
-        if self.calibration is None:
-            return self.condition(screened(unlabelled, self.status.input_size))
-        if self._driver is not None:
-            training_inputs = self._driver.plain_inputs or self._driver.inputs
-            self.calibration.refresh(self.unadapted(), training_inputs, self.status.steps)
-        if self._auto is not None:
-            self._auto.before_adapting(self)
-        support = unlabelled.sample(self.settings.proto_points, like=self.calibration.class_mix)
-        return self.calibration(self, screened(support, self.status.input_size))
+        site = self._as_site(unlabelled)
+        if self.calibrator is None:
+            return self.condition(site)
+
+        self._bring_calibrator_up_to_date()
+        conditioned = self.unadapted()
+
+        def with_prototype(support: Support) -> nn.Module:
+            nonlocal conditioned
+            conditioned = self.condition(support)
+            return conditioned.module
+
+        with precision(self.settings, self.calibrator.weights.device):
+            module = self.calibrator.adapt(self.unadapted().module, site, with_prototype)
+        return dataclasses.replace(conditioned, module=module)
+
+    def views_of(self, site: SiteInputs) -> Views:
+        """What `adapt` weighs for this site. A rehearsal asks for it."""
+        assert self.calibrator is not None
+        self._bring_calibrator_up_to_date()
+        return self.calibrator.views(self.unadapted().module, site, lambda support: self.condition(support).module)
+
+    def _as_site(self, unlabelled: Support) -> SiteInputs:
+        """`Model` says what will be classified. Any other support is a sample of that."""
+        if isinstance(unlabelled, SiteInputs):
+            return unlabelled
+        if self.calibrator is not None:
+            unlabelled = unlabelled.sample(self.settings.proto_points, like=self.calibrator.weights)
+        return SiteInputs.of_sample(unlabelled, self.status.input_size, self.settings.class_mix)
+
+    def _bring_calibrator_up_to_date(self) -> None:
+        assert self.calibrator is not None
+        if self._driver is not None and self._measured_after != self.status.steps:
+            self.calibrator.measure_on(self.unadapted().module, self._driver.plain_inputs or self._driver.inputs)
+            self._measured_after = self.status.steps
 
     @property
     def reads_support(self) -> bool:
         """Whether the predictions depend on the domain's unlabelled inputs."""
-        return self.calibration is not None or self.overrides("condition") or self.unadapted().code.vector is not None
+        return self.calibrator is not None or self.overrides("condition") or self.unadapted().code.vector is not None
 
     def condition(self, unlabelled: Support) -> Predictor:
         """The predictor for this domain before any calibration. ERM has the same one for all."""
@@ -265,8 +311,8 @@ class ERM(Algorithm):
         self.check_count(minibatches)
         losses = self.step(batch_from(minibatches, self.settings, self.status.seed, self.status.steps))
         may_be_saved_next = self._driver is None or not self._driver.evaluates_before_saving
-        if self.calibration is not None and may_be_saved_next:
-            self.calibration.measure(self.unadapted(), [torch.cat([x for x, _ in minibatches])])
+        if self.calibrator is not None and may_be_saved_next:
+            self.calibrator.measure(self.unadapted().module, [[x] for x, _ in minibatches])
         return losses.read()
 
     def predict(self, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Settings that release 958b9f7 stored. They lack those that came later, and relied on other defaults."""
+"""Settings that earlier releases stored. They lack those that came later, and relied on other defaults."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -57,16 +57,31 @@ def upgraded_hparams(hparams: Mapping[str, Any]) -> Mapping[str, Any]:
     return hparams
 
 
+def is_of_earlier_release(stored: Mapping[str, Any]) -> bool:
+    """Whether the settings of a run of `daerm train` come from before version 0.4.0."""
+    return "weight_shrinkage" not in stored
+
+
+def upgraded_model_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a stored model. In earlier releases, "support" was no choice but `class_mix`'s default."""
+    settings = dict(upgraded_hparams(stored))
+    if "matched_domains" not in settings and settings.get("class_mix") == "support":
+        settings["class_mix"] = None
+    return settings
+
+
 def upgraded_run_settings(checkpoint: Mapping[str, Any], job: Mapping[str, Any]) -> Mapping[str, Any]:
     """The settings with which an unfinished run began, from its checkpoint's metadata and its stored job."""
     # Before `backbone_config`, a backbone had timm's statistics for its name, whatever lay beside its weights.
     # Before `standardize`, vectors kept their scale.
-    return {"backbone_config": {}, "standardize": False, **_stored_run_settings(checkpoint, job)}
+    # Before `table_network`, they had DomainBed's MLP. Before `matched_domains`, no step matched any.
+    as_before = {"backbone_config": {}, "standardize": False, "table_network": False, "matched_domains": 0.0}
+    return {**as_before, **_stored_run_settings(checkpoint, job)}
 
 
 def _stored_run_settings(checkpoint: Mapping[str, Any], job: Mapping[str, Any]) -> Mapping[str, Any]:
     if "settings" in checkpoint:
-        return upgraded_hparams(checkpoint["settings"])
+        return upgraded_model_settings(checkpoint["settings"])
     # A checkpoint of version 1 has them only in its records, and before the first record not at all.
     records = checkpoint.get("log", {}).get("records")
     if records:
