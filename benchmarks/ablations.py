@@ -159,7 +159,7 @@ def main() -> None:
     add("--curve_fractions", type=float, nargs="*", default=[0.02, 0.3])
     add("--proto_domains", type=int, nargs="+", default=[3, 4, 8])
     add("--steps", type=int, default=15_001)
-    add("--hparams", type=json.loads, default={"domains_per_step": 8})
+    add("--hparams", type=json.loads, default={"domains_per_step": 8, "table_network": False})
     add("--trials", type=int, default=3)
     args = parser.parse_args()
     os.environ["DAERM_HOME"] = str(args.output_dir / "home")
