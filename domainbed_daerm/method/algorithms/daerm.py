@@ -74,7 +74,8 @@ class DAERM(ERM):
         "proto_redraw": 8,
         "weight_average": True,
     }
-    vector_defaults = {"bottleneck_dim": 256, "virtual_domains": 0.5}
+    # With the table network, blended steps cost it several points on data with many classes.
+    vector_defaults = {"bottleneck_dim": 256, "virtual_domains": 0.0}
 
     def make_network(self) -> Classifier:
         """Build Φ and the classifier, each on a backbone of its own."""
