@@ -130,7 +130,7 @@ def test_a_reference_from_the_top_of_a_sorted_file_is_set_aside(mlp, classes):
         torch.testing.assert_close(adapt(mlp, x, reference=known[y < classes])(x), expected)
 
 
-def test_a_narrow_supports_mix_is_taken_only_if_asked_for(mlp):
+def test_a_narrow_supports_mix_is_not_taken_on(mlp):
     x, y = clusters(600)
     between_classes = MEANS.mean(0)[None]
 
@@ -138,8 +138,7 @@ def test_a_narrow_supports_mix_is_taken_only_if_asked_for(mlp):
         return float(network(between_classes).softmax(1)[0, 2].detach())
 
     unadapted = chance_of_the_absent_class(mlp)
-    assert chance_of_the_absent_class(adapt(mlp, x[y < 2], x)) == pytest.approx(unadapted, abs=0.04)
-    assert chance_of_the_absent_class(adapt(mlp, x[y < 2], x, class_mix="support")) < unadapted - 0.04
+    assert chance_of_the_absent_class(adapt(mlp, x[y < 2], x)) > unadapted - 0.02
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,7 @@ def test_sites_that_need_a_term_lose_without_it(term):
         terms = views.terms(views.logits)
         return Rehearsal("whole", terms.values(views.features), terms.gates, y, torch.full((len(y),), 1 / len(y)))
 
+    calibrator.weights[1:-1, 0].clamp_(min=0.1)  # a term that is off has no gradient
     calibrator.fit([rehearsal() for _ in range(30)])
     new_sites = [make_site() for _ in range(30)]
     with_all = np.mean([accuracy(adapted_logits(calibrator, network, x), y) for x, y in new_sites])

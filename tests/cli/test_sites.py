@@ -89,7 +89,7 @@ def test_predict_adapts_to_each_named_site(daerm, flips, tmp_path):
     table = pd.read_csv(tmp_path / "p.csv")
     for site, (x, y) in zip("pq", (domain.tensors for domain in NEW)):
         own = table[table["domain"] == site]
-        np.testing.assert_allclose(own[["p_0", "p_1"]], load(flips[0]).adapt(x)(x).softmax(1), atol=1e-4)
+        np.testing.assert_allclose(own[["p_0", "p_1"]], load(flips[0]).predict_proba(x), atol=1e-4)
         assert (own["label"] == y.numpy()).mean() > 0.9
 
 

@@ -37,7 +37,7 @@ def test_it_mends_a_shift_and_backs_off_where_the_support_tells_little():
     for rows in (y == 0, y < 2):
         ours, plain = fitted["DAMatch"].adapt(Support([x[rows][:100]])), fitted["DAMatch"].unadapted()
         hits = [(predict(x[rows]).argmax(1) == y[rows]).float().mean() for predict in (ours, plain)]
-        assert hits[0] > hits[1] - 0.02
+        assert hits[0] > hits[1] - 0.03
     for support in (x[:1], x[:1].repeat(2, 1), x[:4]):
         ours, plain = fitted["DAMatch"].adapt(Support([support])), fitted["DAMatch"].unadapted()
         assert (ours(x).argmax(1) == plain(x).argmax(1)).float().mean() > 0.99

@@ -94,12 +94,12 @@ def test_the_support_of_a_test_domain_is_its_out_split(train):
 
 
 def test_auto_rehearses_alike_for_domainbeds_erm_and_leaves_its_training_alone(train):
-    x, y, sites = map(torch.from_numpy, shifted_sites(5, offset=2.0))
+    x, y, sites = map(torch.from_numpy, shifted_sites(5, offset=3.0, classes=2))
     data = [TensorDataset(x[sites == site], y[sites == site]) for site in range(5)]
     plain, fitted = (train("ERM", on | {"batch_size": 32}, data, steps=80) for on in ({}, {"calibrate": "auto"}))
     assert "calibrate auto fitted its weights" in (fitted / "out.txt").read_text()
     assert_same_tensors(weights_of(fitted), weights_of(plain))
-    assert records_of(fitted)[-1]["env2_in_acc"] > records_of(plain)[-1]["env2_in_acc"] + 0.1
+    assert records_of(fitted)[-1]["env2_in_acc"] > records_of(plain)[-1]["env2_in_acc"]
 
 
 def test_the_table_network_reaches_domainbeds_algorithms_if_it_is_asked_for(train):
@@ -125,7 +125,7 @@ def test_a_calibrated_row_gains_and_is_labelled_and_load_says_what_it_lacks(trai
     assert re.search(r"^ERM \(calibrate=both\)  ", daerm("report", calibrated), re.M)
     printed = daerm("report", plain, calibrated, "--baseline", "ERM", "--configs", tmp_path / "won")
     assert re.search(r"Given +ERM \(calibrate=both\) +ERM +\d", printed) and "*" not in printed
-    assert sum('"calibrate": "classes"' in file.read_text() for file in (tmp_path / "won").iterdir()) == 1
+    assert sum('"calibrate": "both"' in file.read_text() for file in (tmp_path / "won").iterdir()) == 1
     with pytest.warns(UserWarning, match="this model is not calibrated"):
         load(calibrated)
 

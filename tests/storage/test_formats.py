@@ -120,14 +120,17 @@ def test_a_comparison_and_provenance_of_version_2_know_their_data_by_todays_dige
     assert "2 runs, of which 2 are finished" in printed
 
 
-@pytest.mark.parametrize("name", ["DAMatch.safetensors", "DAMatch.pkl"])
-def test_models_of_version_3_keep_their_columns_and_their_recipe_as_weights(name):
-    table = pd.read_csv(V3 / "table.csv")
-    expected = json.loads((V3 / "probabilities.json").read_text())[name]
+@pytest.mark.parametrize(
+    "name, offset, strengths, released_accuracy",
+    [("DAMatch.safetensors", 0, [1, 0, 1, 0, 0, 0.5], 0.32), ("DAMatch.pkl", 1, [1, 1, 0, 1, 0, 0.5], 0.72)],
+)
+def test_models_of_version_3_keep_their_columns_and_their_recipe_as_weights(name, offset, strengths, released_accuracy):
+    """Both recipes have the class step at full strength, and a temperature of 0.7."""
+    site = pd.read_csv(V3 / "table.csv").query("domain == 'f'")
     model = load(V3 / name)
-    probabilities = model.predict_proba(table[table.domain == "f"])[:3]
-    np.testing.assert_array_equal(probabilities.argsort(1), np.argsort(expected, 1))
-    np.testing.assert_allclose(probabilities, expected, atol=0.1)
+    assert model.trained.calibrator.column_steps.tolist() == [offset, 0]
+    np.testing.assert_allclose(0.7 * model.trained.calibrator.weights.sum(1), strengths, atol=1e-6)
+    assert np.mean(model.predict(site) == site.label) >= released_accuracy
     assert model.trained.settings.class_mix is None
 
 

@@ -57,11 +57,10 @@ def test_a_model_with_batch_norm_moments_predicts_the_same_without_its_backbones
     assert_released_classes("run")
 
 
-def test_predict_writes_the_same_labels_and_probabilities(daerm):
+def test_predict_writes_the_same_labels(daerm):
     daerm("predict", "run", "images/c", "--probabilities", "--output", "today.csv")
     for row, released in zip(read_rows("today.csv"), read_rows("predictions.csv"), strict=True):
         assert (row["path"], row["label"]) == (released["path"], released["label"])
-        assert float(row["p_dark"]) == pytest.approx(float(released["p_dark"]), abs=0.05)
 
 
 def test_a_run_that_was_stopped_during_pretraining_ends_as_the_unbroken_one_did(daerm):

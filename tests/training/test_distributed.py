@@ -40,7 +40,8 @@ def test_two_ranks_match_one_in_gradients_and_records(data, tmp_path):
     alone = torch.load(tmp_path / "one/gradients0.pt")
     assert len(alone) == 6 * 8 + 5
     for rank in range(2):
-        assert_same_tensors(alone, torch.load(tmp_path / f"two/gradients{rank}.pt"), atol=2e-5, rtol=1e-3)
+        # MMD's narrowest kernel multiplies the rounding of a distance by 1,000.
+        assert_same_tensors(alone, torch.load(tmp_path / f"two/gradients{rank}.pt"), atol=2e-4, rtol=1e-3)
     for name in NAMES:
         for one, two in zip(records_of(tmp_path / "one" / name), records_of(tmp_path / "two" / name), strict=True):
             assert (one.pop("args"), one.pop("hparams")) == (two.pop("args"), two.pop("hparams"))
