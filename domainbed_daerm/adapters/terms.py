@@ -24,6 +24,7 @@ from .site import SiteInputs
 TERMS = ("logits", "fitted logits", "evidence", "fitted evidence", "site mix", "training mix")
 GATES = ("always", "no clusters", "narrow mix")
 
+_OF_THE_FITTED_VIEW = [TERMS.index("fitted logits"), TERMS.index("fitted evidence")]
 _MIX_ROUNDS = 15
 _MIX_PRIOR_SHARE = 0.02  # of the inputs; so many imaginary ones have the training mix, and one more for each class
 _RARE = 0.01  # in the log of a mix, this share of an even one is added to each class
@@ -119,6 +120,9 @@ class Views:
         # the support differs from them only as far as its mix is real, and not the effect of a shift.
         mismatch = self._mismatch(logits_to_come) * max(known, self.due_to_classes)
         matrices[1:] *= (1 - mismatch) ** 3
+        if len(self.last_layers) > 1:
+            # The fitted view takes the support to have the training mix, and so mistakes another mix for a shift.
+            matrices[_OF_THE_FITTED_VIEW] *= 1 - self.due_to_classes * self._narrowness()
 
         floor = _RARE / classes
         biases = torch.zeros(2, *matrices.shape[1:])
@@ -133,6 +137,10 @@ class Views:
         parts = matrix.split([last.features.shape[1] + 1 for last in self.last_layers], 1)
         networks = [last.replaced_by(part) for last, part in zip(self.last_layers, parts)]
         return networks[0] if len(networks) == 1 else SumOfViews(networks).eval()
+
+    def _narrowness(self) -> float:
+        """How far the support's mix is from the training mix: 0 if not at all, and 1 if it is all the rarest class."""
+        return _total_variation(self.support_mix, self.training_mix) / (1 - float(self.training_mix.min()))
 
     def _mismatch(self, logits_to_come: Tensor) -> float:
         """How far the support's mix is from that of a sample of its size of the inputs to come, beyond chance."""

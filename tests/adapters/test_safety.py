@@ -86,6 +86,23 @@ def test_a_site_of_one_class_loses_nothing(model):
     )
 
 
+@pytest.mark.parametrize("label", [0, 1])
+def test_the_mean_of_a_site_of_one_class_is_not_taken_for_its_offset(label):
+    """The training sites' offsets lie along the column that tells the classes apart, so matching would remove it."""
+    rng = np.random.default_rng(0)
+    y = rng.integers(2, size=1200)
+    sites = np.arange(1200) // 240
+    x = rng.normal(size=(1200, 4)) + y[:, None] * [3, 1.3, 0, 0]
+    x[:, 0] += np.array([0, 2, -1.5, 3.5, 1])[sites]
+    known = sites < 4
+    rows = x[~known & (y == label)]
+    shares_right = {}
+    for algorithm in ("ERM", "DAMatch"):
+        trained = fit(x[known], y[known], sites[known], algorithm, steps=100, quiet=True, device="cpu")
+        shares_right[algorithm] = np.mean(trained.predict(rows) == label)
+    assert shares_right["DAMatch"] >= shares_right["ERM"] - 0.05
+
+
 def test_a_module_for_one_site_refuses_the_rows_of_several(tmp_path):
     table = pd.DataFrame(X).add_prefix("f").assign(label=Y, ward=SITES)
     model = fit(table, "label", "ward", steps=1, hparams=TINY, quiet=True, device="cpu")
