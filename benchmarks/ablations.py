@@ -19,9 +19,9 @@ from sklearn.manifold import TSNE
 
 from domainbed_daerm import DaermError, load
 from domainbed_daerm.data.builders.lt_imagenet import PaperLongTail
+from domainbed_daerm.data.csv_writing import write_csv
 from domainbed_daerm.data.names import SPLITS
 from domainbed_daerm.data.readers.folders import read_class_tree
-from domainbed_daerm.data.readers.manifest import write_manifest
 from domainbed_daerm.data.sources import open_dataset
 from domainbed_daerm.report.rendering import render
 from domainbed_daerm.report.tables import Table
@@ -75,7 +75,7 @@ class Collection:
             domains, splits = (np.repeat([part[i] for part in parts], [len(p[2]) for p in parts]) for i in (0, 1))
             columns = np.array(self.labels)[rows], domains, np.array(SPLITS)[splits]
             if self.x is None:
-                write_manifest(path, ["path", "label", "domain", "split"], zip(np.array(self.paths)[rows], *columns))
+                write_csv(path, ["path", "label", "domain", "split"], zip(np.array(self.paths)[rows], *columns))
             else:
                 classes, y = np.unique(columns[0], return_inverse=True)
                 names = [str(number) for number in range(domains.max() + 1)]

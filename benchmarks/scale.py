@@ -15,7 +15,7 @@ import numpy as np
 from common import hardware
 from PIL import Image
 
-from domainbed_daerm.data.readers.manifest import write_manifest
+from domainbed_daerm.data.csv_writing import write_csv
 from domainbed_daerm.report.rendering import render
 from domainbed_daerm.report.tables import Table
 
@@ -37,7 +37,7 @@ def make_manifest(folder: Path, rows: int, domains: int) -> Path:
         link, file = divmod(row, _FILES)
         labels = pair if row % 4 == 0 else pair[:1]
         cells.append((f"{link}/{file:032x}.jpg", "|".join(map(str, labels)), f"d{row % domains:02d}"))
-    write_manifest(folder / "manifest.csv", ["path", "labels", "domain"], cells)
+    write_csv(folder / "manifest.csv", ["path", "labels", "domain"], cells)
     return folder / "manifest.csv"
 
 

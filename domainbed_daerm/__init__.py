@@ -16,6 +16,7 @@ __all__ = [
     "DaermError",
     "Setting",
     "adapt",
+    "compare",
     "coral_penalty",
     "fit",
     "load",
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from .adapters.any_module import adapt
     from .adapters.base import Adapter
     from .adapters.registry import register_adapter
+    from .comparing import compare
     from .core.errors import DaermError
     from .estimator import DAClassifier
     from .method.algorithms import DACORAL, DAERM, DAMMD, ERM, DAERMPlus, DAMatch, register_algorithm
@@ -46,6 +48,7 @@ _HOMES = {
     "DaermError": ".core.errors",
     "Setting": ".settings.validation",
     "adapt": ".adapters.any_module",
+    "compare": ".comparing",
     "coral_penalty": ".method.penalties.coral",
     "fit": ".training.fitting",
     "load": ".model",

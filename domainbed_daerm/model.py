@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .adapters.screening import Screened, junk_warning
-from .adapters.site import Labelled, SiteInputs
+from .adapters.screening import junk_warning
+from .adapters.site import SiteInputs
 from .core.devices import device_of
 from .core.errors import DaermError, warn
 from .core.seeding import seeded
@@ -24,10 +24,11 @@ from .data.inputs import Inputs
 from .data.intake import Intake, is_frame
 from .data.labels import as_stored, labels_of
 from .data.preprocessing import Preprocessing
+from .data.readers.other_formats import is_parquet
 from .data.sites import Unlabelled
-from .data.unwrapping import Picture
 from .evaluation.findings import Findings
-from .evaluation.predicting import probabilities_of
+from .evaluation.predicting import Predictions, Site, predictions_for
+from .evaluation.preparing import SitePreparer
 from .evaluation.site_model import SiteModel
 from .method.algorithms.erm import ERM
 from .method.algorithms.registry import find_algorithm
@@ -38,8 +39,6 @@ from .storage.models import StoredModel, predicting_part, read_model, write_mode
 
 # A stored model has its averaged weights as its only ones, and predicts in full precision.
 _FOR_PREDICTING = {"bf16": False, "fast": False, "proto_redraw": 0, "weight_average": False}
-_SCREENED_VALUES = 2_000_000
-_MOST_LABELS = 2000  # with more, it is better to train again
 _FAR_WARNING = (
     "This domain's prototype lies far from every training domain's, so the model has to extrapolate. "
     "Check that the inputs are preprocessed as in training, and check some predictions."
@@ -157,8 +156,8 @@ class Model(nn.Module):
             Its attribute `summary` says in words how far the site is from the training ones, which classes it seems
             to have, and how much adapting changed.
         """
-        may_name_sites = is_frame(unlabelled) or (isinstance(unlabelled, (str, os.PathLike)) and _is_file(unlabelled))
-        if labels is None and not may_name_sites:
+        is_table = _is_table(unlabelled) or (self.intake.columns is not None and isinstance(unlabelled, np.ndarray))
+        if labels is None and not is_table:
             return self.adapt_to(unlabelled, class_mix)
 
         from .data import few_labels, in_memory  # pandas is slow to import.
@@ -178,12 +177,14 @@ class Model(nn.Module):
         is_representative: bool = False,
         to_come: Inputs | None = None,
         labelled: Domain | None = None,
+        doubt: Callable[[str], None] = warn,
     ) -> SiteModel:
         """`adapt`, for callers who know more of the inputs.
 
         Parameters
         ----------
-        unlabelled, class_mix
+        unlabelled : tensor, array, folder, image paths, PIL images or loader
+        class_mix
             As for `adapt`.
         names : sequence of str, optional
             What a warning is to call each input.
@@ -193,47 +194,43 @@ class Model(nn.Module):
             The inputs that will be classified, if those are others.
         labelled : Domain, optional
             Labelled inputs of the site.
+        doubt : callable
+            Is told what looks wrong with the inputs.
         """
         if not isinstance(class_mix, (str, type(None))):
             raise DaermError('`class_mix` is "support" or "training". Give any labels by name, as in `labels=y`.')
         class_mix = DECLARED["class_mix"].checked("class_mix", class_mix) or self.trained.settings.class_mix
-        known = self._for_network(labelled) if labelled else None
-        trained = self.trained if known is None else self._able_to_learn()
-        if not trained.reads_support and not trained.overrides("adapt"):
-            return self._plain(trained.unadapted(), f"{self.algorithm} predicts alike for every site.")
+        trained = self.trained if not labelled else self._able_to_learn()
 
-        screened = self._screened(unlabelled)
-        support = Support([self.intake.straightened(x) for x in screened])
+        intake = self.intake
+        batches: Iterable[Tensor] = intake.batches(unlabelled, self.device)
+        if intake.has_limits:
+            batches = list(batches)
+            intake, doubts = intake.at_site(batches)
+            if batches and not is_representative:  # otherwise the cells are named when they are classified
+                doubts += intake.wild_cells(torch.cat(batches), names.__getitem__ if names else "row {}".format)
+            for sentence in doubts:
+                doubt(sentence)
+        if not trained.reads_support and not trained.overrides("adapt"):
+            return self._plain(trained.unadapted(), f"{self.algorithm} predicts alike for every site.", intake)
+
+        preparer = SitePreparer(trained, intake)
+        screened = preparer.screened(batches)
+        support = Support([intake.straightened(x) for x in screened])
         if class_mix == "support" or (class_mix is None and is_representative):
             expected: Iterable[Tensor] | None = support
         elif class_mix is None and to_come is not None:
-            expected = self._batches(to_come.take(self._some_rows(len(to_come))))
+            expected = preparer.sample_of(to_come)
         else:
             expected = None
-        site = SiteInputs(support, expected, known)
+        site = SiteInputs(support, expected, preparer.labelled(labelled) if labelled else None)
         adapted = trained.adapt(site)
 
         if warning := junk_warning(screened, names):
-            warn(warning)
+            doubt(warning)
         if isinstance(adapted, Predictor) and adapted.code.is_far:
-            warn(_FAR_WARNING)
-        return self._plain(adapted, Findings.of(trained, self.classes, screened, site, adapted).summary())
-
-    def _screened(self, unlabelled: Any) -> Screened:
-        """Vectors are cheap, so more of them are screened than are used. A warning then names all of the junk."""
-        used = self.trained.settings.proto_points
-        shape = self.trained.input_shape
-        looked_at = max(used, _SCREENED_VALUES // max(shape[0], 100)) if len(shape) == 1 else used
-        support = Support(map(self.intake.standardised, self.intake.batches(unlabelled, self.device)))
-        sample = support.sample(looked_at, like=next(self.trained.network.parameters()))
-        return Screened(sample, self.intake.input_size, used)
-
-    def _for_network(self, labelled: Domain) -> Labelled:
-        labelled = labelled.take(self._some_rows(len(labelled), _MOST_LABELS))
-        batches = self._batches(labelled.inputs)
-        if not all(batch.isfinite().all() for batch in batches):
-            raise DaermError("The labelled inputs are not finite. Check them for NaN or infinity.")
-        return Labelled(batches, torch.as_tensor(labelled.labels).long())
+            doubt(_FAR_WARNING)
+        return self._plain(adapted, Findings.of(trained, self.classes, screened, site, adapted).summary(), intake)
 
     def _able_to_learn(self) -> ERM:
         """The algorithm with a calibrator, which is what takes labels. One for `none` corrects nothing else."""
@@ -248,14 +245,6 @@ class Model(nn.Module):
         trained._modules = dict(trained._modules)  # it shares all layers, but the model must not gain one
         trained.calibrator = trained.make_calibrator("none")
         return trained
-
-    def _some_rows(self, count: int, most: int | None = None) -> np.ndarray:
-        """A random sample of `count` rows, by default of the size of a support."""
-        return np.sort(np.random.default_rng(0).permutation(count)[: most or self.trained.settings.proto_points])
-
-    def _batches(self, inputs: Inputs) -> list[Tensor]:
-        like = next(self.trained.network.parameters())
-        return [self.intake.for_network(x).to(like) for x in self.read(inputs, "Adapting")]
 
     def predict(self, x: Any, domains: Any = None, support: Any = None, class_mix: str | None = None) -> np.ndarray:
         """Adapt to the inputs, and give the most likely of `labels` for each. The parameters are `predict_proba`'s."""
@@ -288,14 +277,31 @@ class Model(nn.Module):
         settings = self.trained.settings
         inputs = unlabelled(x, domains, self.intake, settings)
         site_column = domains if isinstance(domains, str) else None
-        adapted_to = inputs if support is None else unlabelled(support, site_column, self.intake, settings)
+        adapted_to = None if support is None else unlabelled(support, site_column, self.intake, settings)
+        return self.classify(inputs, adapted_to, class_mix).probabilities
 
-        def adapt_to_site(site: str | None, support_rows: np.ndarray, rows: np.ndarray) -> nn.Module:
-            to_come = None if support is None else inputs.inputs.take(rows)
-            options = {"is_representative": support is None, "to_come": to_come}
-            return self.adapt_to_rows(adapted_to, support_rows, class_mix, **options)
+    def classify(
+        self,
+        inputs: Unlabelled,
+        support: Unlabelled | None,
+        class_mix: str | None,
+        labelled: Mapping[str | None, Domain] | None = None,
+    ) -> Predictions:
+        """`predict_proba` for inputs that have been opened, with any labelled inputs of each site."""
+        unlabelled = support or inputs
 
-        return probabilities_of(inputs, adapted_to, adapt_to_site, self.read)
+        def adapt_to_site(site: Site) -> SiteModel:
+            return self.adapt_to_rows(
+                unlabelled,
+                site.support_rows,
+                class_mix,
+                is_representative=support is None,
+                to_come=inputs.inputs.take(site.rows),
+                labelled=(labelled or {}).get(site.name),
+                doubt=site.doubts.append,
+            )
+
+        return predictions_for(inputs, unlabelled, adapt_to_site)
 
     def adapt_to_rows(self, support: Unlabelled, rows: np.ndarray, class_mix: str | None, **known: Any) -> SiteModel:
         """`adapt_to` these rows of inputs that have been opened and have names. `known` are its other keywords."""
@@ -330,23 +336,25 @@ class Model(nn.Module):
 
     def unadapted(self) -> nn.Module:
         """The control: a module with the same weights that has seen nothing of the new domain."""
-        return self._plain(self.trained.unadapted(), "Nothing of the site was seen.")
+        return self._plain(self.trained.unadapted(), "Nothing of the site was seen.", self.intake)
 
-    def preprocess(self, paths: Picture | Sequence[Picture]) -> Tensor:
-        """Prepare images as in training, or a table's rows for the module that `adapt` gives.
+    def preprocess(self, paths: Any) -> Tensor:
+        """Prepare inputs for the `forward` of the module that `adapt` gives.
 
         Parameters
         ----------
-        paths : path, folder, PIL image, sequence of paths or images, or DataFrame
+        paths : array, tensor, DataFrame, path, image paths, PIL images or loader
+            Whatever `predict` takes.
 
         Returns
         -------
         Tensor
             One batch of inputs, on the model's device.
         """
-        if is_frame(paths):
-            return self.intake.from_frame(paths).to(self.device)
-        return self.intake.from_pictures(paths, self.device)
+        from .data.in_memory import unlabelled  # pandas is slow to import.
+
+        inputs = unlabelled(paths, None, self.intake, self.trained.settings).inputs
+        return torch.cat(list(self.read(inputs, "Reading")))
 
     def read(self, inputs: Inputs, label: str) -> Iterator[Tensor]:
         """A dataset's inputs in batches on the model's device, under a progress bar with this label."""
@@ -372,24 +380,29 @@ class Model(nn.Module):
         """Refuses, since the domain of `x` is unknown."""
         raise DaermError("A model predicts for one domain. Use `model.predict(x)`, or `model.adapt(unlabelled)`.")
 
-    def _plain(self, adapted: Callable[[Tensor], Tensor], summary: str) -> SiteModel:
+    def _plain(self, adapted: Callable[[Tensor], Tensor], summary: str, intake: Intake) -> SiteModel:
         network = adapted.folded() if isinstance(adapted, Predictor) else _Function(adapted, self.trained)
-        network = self.intake.taking_raw_inputs(network, self.device)
+        network = intake.taking_raw_inputs(network, self.device)
         prototype = adapted.code.prototype if isinstance(adapted, Predictor) else None
         prototype = prototype and dataclasses.replace(prototype, mean=prototype.mean.to(self.device))
-        plain: Any = SiteModel(network, self.intake, self.trained.settings, self.labels, summary, prototype)
+        plain: Any = SiteModel(network, intake, self.trained.settings, self.labels, summary, prototype)
         return plain.to(memory_format=torch.channels_last).requires_grad_(False).eval()
 
 
-def _is_file(path: str | os.PathLike[str]) -> bool:
-    return Path(path).expanduser().is_file()
+def _is_table(source: Any) -> bool:
+    """Whether the inputs are a DataFrame or a file, either of which may name sites."""
+    if not isinstance(source, (str, os.PathLike)):
+        return is_frame(source)
+    path = Path(source).expanduser()
+    return path.is_file() or is_parquet(path)
 
 
 class _Function(nn.Module):
     """Whatever a user's own `adapt` returned, as a module. It may use the algorithm's weights, so it holds those."""
 
-    def __init__(self, function: Callable[[Tensor], Tensor], algorithm: nn.Module) -> None:
+    def __init__(self, function: Callable[[Tensor], Tensor], algorithm: ERM) -> None:
         super().__init__()
+        self.network = algorithm.network  # It comes first and so shows the device, since Φ may rest on the CPU.
         self.function = function
         self.algorithm = algorithm
 

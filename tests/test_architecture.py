@@ -36,6 +36,7 @@ LAYERS = [
     "training",
     "estimator",
     "report",
+    "comparing",
     "cli",
 ]
 

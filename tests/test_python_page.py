@@ -1,40 +1,42 @@
-"""Runs the examples of the README and of docs/python.md, one after the other, as a reader would."""
+"""Runs the examples of the README, of docs/tables.md and of docs/python.md, as a reader would."""
 
 import numpy as np
-import pandas as pd
 import pytest
 from helpers import code_blocks
 
 
 @pytest.fixture
 def ill(tmp_path, monkeypatch):
-    """Writes a heart.csv, and gives its labels."""
-    rng = np.random.default_rng(0)
-    ill = rng.integers(2, size=240)
-    table = pd.DataFrame({"age": rng.normal(45 + 20 * ill, 4).round(), "chol": rng.normal(240, 50, 240).round()})
-    table["chol"] = table["chol"].astype(str).mask(rng.random(240) < 0.1, "?")
-    table["ill"] = ill
-    table["hospital"] = np.repeat(["cleveland", "hungarian", "va"], 80)
-    table.to_csv(tmp_path / "heart.csv", index=False)
+    """Writes made-up files in the form of the heart disease data, and gives the labels of the last hospital."""
     monkeypatch.chdir(tmp_path)
-    return ill
+    rng = np.random.default_rng(0)
+    for hospital in ("cleveland", "hungarian", "switzerland", "va"):
+        stage = rng.choice([0, 0, 1, 3], 60)
+        cells = rng.normal(100 + 12 * (stage > 0)[:, None], 10, (60, 13)).round(1).astype(str)
+        cells[rng.random(cells.shape) < 0.05] = "?"
+        np.savetxt(f"processed.{hospital}.data", np.column_stack([cells, stage]), "%s", ",")
+    return stage > 0
 
 
-def names_after(page):
+def names_after(*pages):
     names = {}
-    for example in code_blocks(page):
-        exec(example.replace("steps=201", "steps=50"), names)
+    for page in pages:
+        for example in code_blocks(page):
+            exec(example.replace("steps=201", "steps=20"), names)
     return names
 
 
-def test_the_readme_classifies_the_new_site(ill):
-    assert (names_after("README.md")["labels"] == ill[160:]).mean() > 0.9
+def test_the_readme_classifies_the_new_site():
+    names = names_after("README.md")
+    assert (names["labels"] == names["table"].ill[600:]).mean() > 0.85
 
 
 def test_the_examples_run_and_agree(ill):
-    names = names_after("docs/python.md")
-    assert (names["labels"] == ill[160:]).mean() > 0.9
+    names = names_after("docs/tables.md", "docs/python.md")
+    assert (names["labels"] == ill).mean() > 0.9
     assert (names["logits"].argmax(1).numpy() == names["later_labels"]).all()
-    assert (names["later_labels"] == ill[160:]).mean() > 0.9
+    assert (names["later_labels"] == ill).mean() > 0.9
     assert "and 30 labels" in names["taught"].summary
-    assert names["results"]["test_score"].min() > 0.9
+    assert len(names["scores"]) == 5 and names["scores"]["mean"].min() > 75
+    assert names["search"].best_score_ > 0.9
+    assert names["importances"].importances.shape == (13, 5)

@@ -94,7 +94,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = build_parser()
-    args, unknown = parser.parse_known_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    if "--na_values" in words[:-1]:  # argparse would take a value such as -999,-1 for a flag
+        place = words.index("--na_values")
+        words[place : place + 2] = ["=".join(words[place : place + 2])]
+    args, unknown = parser.parse_known_args(words)
     if unknown:
         message = f"unrecognized arguments: {' '.join(unknown)}"
         if all(os.path.isfile(word) for word in unknown):  # the shell has expanded a pattern

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -55,9 +56,10 @@ def add_splits(parser: argparse.ArgumentParser, effect: str = "") -> None:
     )
 
 
-def add_drop(parser: argparse.ArgumentParser) -> None:
-    """Add --drop."""
+def add_cells(parser: argparse.ArgumentParser) -> None:
+    """Add --drop and --na_values."""
     parser.add_argument("--drop", metavar="COLUMNS", help="columns of a table that are no features, like id,date")
+    parser.add_argument("--na_values", metavar="VALUES", help="what else means missing, like -999,unknown,chol=0")
 
 
 def add_skip_unreadable(parser: argparse.ArgumentParser) -> None:
@@ -78,8 +80,8 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
         metavar="LEVELS",
         help="the folder levels, like domain/split/class; * skips one (default: worked out)",
     )
-    add("--columns", metavar="PAIRS", help="other column names, like path=filename,label=y,domain=location")
-    add_drop(parser)
+    add("--columns", metavar="PAIRS", help="other column names, like label=y,domain=location,subject=patient")
+    add_cells(parser)
     add("--encoding", metavar="NAME", help="of a text file that is not Unicode, like cp1251")
     add_splits(parser)
     add_root(parser)
@@ -138,7 +140,7 @@ def add_unlabelled(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--layout", metavar="LEVELS", help="the folder level that names the sites, like domain (default: one site)")
     add("--columns", metavar="PAIRS", help="other column names, like path=filename,domain=location")
-    add_drop(parser)
+    add_cells(parser)
     add("--encoding", metavar="NAME", help="of a text file that is not Unicode, like cp1251")
     add_splits(parser, "; here the rows of every split are used")
     add_root(parser)
@@ -146,7 +148,9 @@ def add_unlabelled(parser: argparse.ArgumentParser) -> None:
     add_allow_suspect(parser)
 
 
-def open_for(model: "Model", source: Path, args: argparse.Namespace, adapts: bool = True) -> "Unlabelled":
+def open_for(
+    model: "Model", source: Path, args: argparse.Namespace, adapts: bool = True, keep: Sequence[str] = ()
+) -> "Unlabelled":
     """Read and check unlabelled inputs for a model.
 
     Parameters
@@ -157,6 +161,8 @@ def open_for(model: "Model", source: Path, args: argparse.Namespace, adapts: boo
         Holds the flags of `add_unlabelled`.
     adapts
         Whether the model will be adapted to these inputs, and will not just classify them.
+    keep
+        The columns that are to be carried into the output.
     """
     from ..data.checks.column_summary import column_lines
     from ..data.sites import open_unlabelled
@@ -166,7 +172,9 @@ def open_for(model: "Model", source: Path, args: argparse.Namespace, adapts: boo
     reading = Reading.among(vars(args) | {"layout": None})
     settings = model.trained.settings
     columns = model.intake.columns
-    found = open_unlabelled(source, reading, args.layout, settings, model.input_shape, args.skip_unreadable, columns)
+    found = open_unlabelled(
+        source, reading, args.layout, settings, model.input_shape, args.skip_unreadable, columns, keep
+    )
     sites = set() if found.sites is None else set(found.sites.tolist())
     of_sites = f" of {len(sites)} sites" if sites else ""
     print(f"Read {len(found.names)} inputs{of_sites} from {source}.")
@@ -176,7 +184,7 @@ def open_for(model: "Model", source: Path, args: argparse.Namespace, adapts: boo
     model.intake.check_arrays(found.inputs, found.made_by, reading)
     if args.layout and len(sites) > 1 and sites <= set(model.classes):
         reading.suspect(f"The sites {few(sites)} are the model's classes, and adapting to each leaks the labels.")
-    if adapts and source.is_dir() and not args.layout:
+    if adapts and source.is_dir() and not args.layout and not found.is_table:
         _warn_of_pooled_folders(source, found.names, model.classes)
     return found
 

@@ -1,7 +1,6 @@
-"""Will adapting help on your data? Holds out each domain in turn, and compares with ERM. Run it again to resume."""
+"""Will adapting help on your data? Holds out each domain in turn, and compares with ERM and scikit-learn."""
 
 import argparse
-from pathlib import Path
 
 from ..settings.job import RECOMMENDED, Job
 from ..settings.reading import Reading
@@ -14,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("data", metavar="DATA", help=DATA_HELP)
     add("--output_dir", type=path, required=True, metavar="DIR")
     add("--algorithms", nargs="+", default=[RECOMMENDED], metavar="NAME", help=f"beside ERM (default: {RECOMMENDED})")
+    add("--peers", nargs="*", metavar="NAME", help="of scikit-learn (default: for vectors, all three; no name: none)")
     add("--n_trials", type=positive, default=3, help="repeats with other splits and seeds (default: %(default)s)")
     add("--groups", type=positive, default=6, help="more domains are held out in this many groups (default: 6)")
     add("--steps", type=positive, help="main steps of each run (default: by the dataset)")
@@ -35,12 +35,15 @@ def run(args: argparse.Namespace) -> None:
     from ..report.sweep import read_sweep
     from ..report.verdict import conclusion
     from ..training.comparison import Comparison
+    from ..training.holding_out import BASELINE, Plan
+    from ..training.preparation import open_for_job
 
-    comparison = Comparison.plan(_shared_job(args), args.algorithms, args.n_trials, args.groups)
+    job = _shared_job(args)
+    comparison = Comparison(Plan.of(open_for_job(job), job, args.algorithms, args.peers, args.n_trials, args.groups))
     comparison.claim_folder(args.overwrite)
     comparison.run(args.command_launcher)
 
-    sweep = read_sweep(*(Path(job.output_dir) for job in comparison.jobs()), baseline="ERM")
+    sweep = read_sweep(*comparison.run_folders(), baseline=BASELINE)
     selected = select(sweep.records, TRAINING_DOMAIN)
     plots = plot_sweep(sweep.records, selected, args.output_dir)
     print(f"Saved {', '.join(str(plot) for plot in plots if plot.suffix == '.png')}.\n")
@@ -55,6 +58,7 @@ def _shared_job(args: argparse.Namespace) -> Job:
     options = {
         "data": args.data if is_named(args.data) else str(path(args.data).absolute()),
         "output_dir": str(args.output_dir),
+        "algorithm": args.algorithms[-1],
         "metric": args.metric,
         "hparams": parse_json_object(args.hparams, "--hparams"),
     }

@@ -81,11 +81,12 @@ def _held_out(record: dict[str, Any], moved_data: str | None, intake: Intake, di
     if dataset.names != args.get("env_names", dataset.names):
         raise DaermError(f"The run had the domains {args['env_names']}; this data has {dataset.names}. Check --data.")
     refuse_other_data(data_digest(dataset, source), digest, source)
-    if intake.transform:
-        dataset = transformed(dataset, intake.transform)
     validation = args.get("val_envs", [])
     test = [env for env in args["test_envs"] if env not in validation]
     splits = Splits.of(dataset, validation, test, args["holdout_fraction"], args["trial_seed"])
+    if intake.transform:
+        dataset = transformed(dataset, intake.transform, splits.outs)
+        splits = Splits.of(dataset, validation, test, args["holdout_fraction"], args["trial_seed"])
     domains = []
     for env in sorted(validation + test):
         scored = splits.ins[env]

@@ -1,6 +1,7 @@
 """Show how DATA is read, or give it a name by which DomainBed's scripts know it."""
 
 import argparse
+import dataclasses
 import functools
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,8 @@ from .common import DATA_HELP, add_reading, path, positive
 
 if TYPE_CHECKING:
     from ..data.domains import Dataset
+
+_MOST_LISTED = 50  # domains
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +53,9 @@ def _list() -> None:
     if not entries:
         print("No datasets have been added. RotatedDigits is built in.")
     for entry in entries.values():
-        domains = ", ".join(f"{env}={name}" for env, name in enumerate(entry.domains))
+        domains = ", ".join(f"{env}={name}" for env, name in enumerate(entry.domains[:_MOST_LISTED]))
+        if len(entry.domains) > _MOST_LISTED:
+            domains += f", and {len(entry.domains) - _MOST_LISTED} more"
         print(f"{entry.name}: {entry.source}\n  domains: {domains}")
 
 
@@ -117,7 +122,7 @@ def _refuse_other_names(existing: catalog.Entry, dataset: "Dataset") -> None:
 def _check_for_domainbed(dataset: "Dataset") -> None:
     """A sweep holds out each domain in turn, and draws splits of its own."""
     from ..data.checks.task import lonely_domains
-    from ..data.splits import HOLDOUT, too_small
+    from ..data.splits import HOLDOUT, small_domains, too_small
 
     if dataset.domains[0].labels.ndim > 1:
         raise DaermError("DomainBed takes one label per input, and this data has several. Use `daerm train`.")
@@ -125,7 +130,8 @@ def _check_for_domainbed(dataset: "Dataset") -> None:
     lonely = lonely_domains(dataset)
     if lonely:
         suspect(f"Held out, {few(lonely)} would share no class with the training domains. Check labels.")
-    small = [domain for domain in dataset.domains if int(len(domain) * HOLDOUT) == 0]
+    without_splits = [dataclasses.replace(domain, splits=None) for domain in dataset.domains]
+    small = small_domains(dataclasses.replace(dataset, domains=without_splits), HOLDOUT)
     if small:
         suspect(f"{too_small(small)} Add inputs, or pass --skip_small_domains.")
     if dataset.repeats_images():

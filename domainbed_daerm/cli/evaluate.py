@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -15,11 +16,13 @@ from .common import DATA_HELP, add_device, add_metric, add_model, add_output, ad
 if TYPE_CHECKING:
     from ..data.domains import Domain
     from ..evaluation.metrics import Scores
-    from ..evaluation.scoring import Adapt
+    from ..evaluation.scoring import Predict
     from ..model import Model
 
+    Adapt = Callable[..., Predict]  # takes a support, and as `doubt` what to tell of anything that looks wrong
     ScoresBySite = dict[str, dict[str, Scores]]  # by site, and then by method
 
+_MOST_PRINTED = 20  # sites; the CSV has them all
 _ADAPTED = "adapted"
 _UNADAPTED = "unadapted"
 _MEANING_OF_UNADAPTED = (
@@ -62,6 +65,8 @@ def run(args: argparse.Namespace) -> None:
         raise DaermError(f"--holdout_fraction must lie between 0 and 1, not {args.holdout_fraction}.")
 
     from ..core.devices import choose_device
+    from ..core.progress import progress
+    from ..data.checks.believed import warn_by_site
     from ..data.sites import open_labelled
     from ..data.splits import find_domains, held_out
     from ..model import load
@@ -83,9 +88,14 @@ def run(args: argparse.Namespace) -> None:
     metric = METRICS[args.metric]
     classes = len(dataset.classes)
     scores = {}
-    for scored, support in parts:
+    doubts: dict[str | None, list[str]] = {}
+    for scored, support in progress(parts, "Sites", leave=False):
+        found = _wild_cells(model, scored, support)
         own_methods = methods | _learning_methods(model, support, args.labels)
+        own_methods = {name: functools.partial(adapt, doubt=found.append) for name, adapt in own_methods.items()}
         scores[scored.name] = _score(model, own_methods, scored, support, classes, metric)
+        doubts[scored.name] = list(dict.fromkeys(found))
+    warn_by_site(doubts)
     learners = [_with_labels(count) for count in sorted(set(args.labels))]
     learners = [name for name in learners if any(name in by_method for by_method in scores.values())]
     _write_csv(args, scores, list(methods), learners, dataset.classes, metric)
@@ -102,7 +112,7 @@ def _methods(model: Model, recipes: list[str]) -> dict[str, Adapt]:
     def adapting(model: Model) -> Adapt:
         return functools.partial(model.adapt_to, is_representative=True)
 
-    methods: dict[str, Adapt] = {_ADAPTED: adapting(model), _UNADAPTED: lambda _: model.unadapted()}
+    methods: dict[str, Adapt] = {_ADAPTED: adapting(model), _UNADAPTED: lambda _, doubt: model.unadapted()}
     for recipe in recipes:
         methods[f"calibrate={recipe}"] = adapting(model.calibrated_by(recipe))
     return methods
@@ -122,6 +132,15 @@ def _learning_methods(model: Model, support: Domain, counts: list[int]) -> dict[
         for count in counts
         if count <= len(known_rows)
     }
+
+
+def _wild_cells(model: Model, scored: Domain, support: Domain) -> list[str]:
+    if not model.intake.has_limits:
+        return []
+    import torch
+
+    intake, _ = model.intake.at_site(list(support.inputs.batches()))
+    return intake.wild_cells(torch.cat([*scored.inputs.batches(), *support.inputs.batches()]))
 
 
 def _with_labels(count: int) -> str:
@@ -164,7 +183,7 @@ def _write_csv(
     metric: Metric,
 ) -> None:
     """Each method's accuracy comes first, for sites and classes. The rest is for sites only."""
-    from ..data.readers.manifest import write_manifest
+    from ..data.csv_writing import write_csv
 
     other_metrics = [name for name in dict.fromkeys([BALANCED.name, metric.name, "log_loss"]) if name != ACCURACY.name]
     header = ["domain", "class", "count", "accuracy", *methods[1:]]
@@ -182,19 +201,25 @@ def _write_csv(
                 row = [site, classes[label], count]
                 row += [f"{by_method[method].class_accuracies[label]:.4f}" for method in methods]
                 rows.append(row + [""] * (len(header) - len(row)))
-    write_manifest(args.output, header, rows)
+    write_csv(args.output, header, rows)
 
 
 def _print_tables(scores: ScoresBySite, methods: list[str], learners: list[str], metric: Metric) -> None:
+    import pandas as pd
+
     from ..report.rendering import render
     from ..report.tables import Score, Table
 
     def table(title: str, name: str, as_cell: Callable[[float], object], headings: dict[str, str]) -> Table:
         rows = []
-        for site, by_method in scores.items():
+        for site, by_method in itertools.islice(scores.items(), _MOST_PRINTED):
             values = [_value(by_method, method, name) for method in headings]
             cells = [None if math.isnan(value) else as_cell(value) for value in values]
             rows.append([site, by_method[_ADAPTED].count, *cells])
+        if len(scores) > _MOST_PRINTED:
+            by_site = pd.DataFrame([[_value(own, method, name) for method in headings] for own in scores.values()])
+            cells = [None if math.isnan(mean) else as_cell(mean) for mean in by_site.mean()]
+            rows.append([f"mean of all {len(scores)}", sum(own[_ADAPTED].count for own in scores.values()), *cells])
         return Table(title, ["Site", "Inputs scored", *headings.values()], rows)
 
     def percent(value: float) -> Score:

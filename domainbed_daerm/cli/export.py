@@ -41,7 +41,9 @@ def run(args: argparse.Namespace) -> None:
     from ..storage.exports import check_exportable, write_export
 
     check_exportable(args.output)
-    model = load(args.model).to(choose_device(args.device))
+    model = load(args.model)
+    # An export runs on a CPU, and what an algorithm's own `adapt` has captured cannot be moved there afterwards.
+    model.to(choose_device("cpu" if model.trained.overrides("adapt") else args.device))
     support = open_for(model, args.support, args)
     site = _chosen_site(list(support.by_site()), args)
     rows = support.by_site()[site]

@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
     check_output(args, ".csv", ".tsv")
 
     from ..data.builders import geoyfcc
-    from ..data.readers.manifest import write_manifest
+    from ..data.csv_writing import write_csv
 
     geoyfcc.check_pattern(args.pattern)
     if not args.images.is_dir():
@@ -49,6 +49,6 @@ def run(args: argparse.Namespace) -> None:
         )
 
     written = geoyfcc.single_labels(found) if args.paper else found
-    write_manifest(args.output, list(written.columns), written.itertuples(index=False))
+    write_csv(args.output, list(written.columns), written.itertuples(index=False))
     print(f"Wrote {len(found)} of {len(rows)} images ({len(found) / len(rows):.1%}) to {args.output}.")
     print(f"It has {len(written)} rows.")

@@ -51,8 +51,8 @@ def run(args: argparse.Namespace) -> None:
     _fill_in_defaults(args)
     check_output(args, ".csv", ".tsv")
 
+    from ..data.csv_writing import write_csv
     from ..data.readers.folders import read_class_tree
-    from ..data.readers.manifest import write_manifest
 
     paths, labels = zip(*read_class_tree(args.tree.resolve()))
     print(f"Read {len(paths)} images of {len(set(labels))} classes: {few(set(labels))}.")
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
     manifest_folder = args.output.parent.resolve()
     relative_paths = [os.path.relpath(image, manifest_folder) for image in paths]
     header = ["path", "label", "domain", "split"] if args.paper else ["path", "label", "domain"]
-    write_manifest(args.output, header, _manifest_rows(parts, domains, relative_paths, labels))
+    write_csv(args.output, header, _manifest_rows(parts, domains, relative_paths, labels))
 
     total = sum(len(part.rows) for part in parts)
     print(f"Wrote {total} rows from {len(paths)} images, in {domains} domains, to {args.output}.")

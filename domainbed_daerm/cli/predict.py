@@ -1,10 +1,9 @@
 """Adapt a model to each site's unlabelled inputs, and classify them."""
 
-from __future__ import annotations
-
 import argparse
+import itertools
 import textwrap
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
 
 from .common import (
     add_class_mix,
@@ -19,9 +18,7 @@ from .common import (
     path,
 )
 
-if TYPE_CHECKING:
-    import numpy as np
-    from torch import nn
+_MOST_SUMMARIES = 12
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("images", type=path, metavar="IMAGES", help="a folder, manifest, table, or .npz with `x`")
     parser.add_argument("--support", type=path, help="other inputs of the same sites, to adapt to (default: IMAGES)")
     parser.add_argument("--probabilities", action="store_true", help="add a column for every class")
+    parser.add_argument("--keep", metavar="COLUMNS", help="columns to carry into the output, like id,visit")
     add_labelled(parser)
     add_class_mix(parser)
     add_output(parser, "FILE.csv")
@@ -42,41 +40,34 @@ def run(args: argparse.Namespace) -> None:
     check_output(args, ".csv")
 
     from ..core.devices import choose_device
-    from ..data.readers.manifest import write_manifest
-    from ..evaluation.predicting import probabilities_of
+    from ..data.csv_writing import write_csv
     from ..model import load
 
     model = load(args.model).to(choose_device(args.device))
-    inputs = open_for(model, args.images, args, adapts=not args.support)
-    support = open_for(model, args.support, args) if args.support else inputs
-    labelled = open_labels_for(model, inputs, args)
+    keep = [name.strip() for name in (args.keep or "").split(",") if name.strip()]
+    inputs = open_for(model, args.images, args, adapts=not args.support, keep=keep)
+    support = open_for(model, args.support, args) if args.support else None
+    probabilities, summaries = model.classify(inputs, support, args.class_mix, open_labels_for(model, inputs, args))
+    _print_summaries(summaries)
 
-    def adapt_to_site(site: str | None, support_rows: np.ndarray, rows: np.ndarray) -> nn.Module:
-        adapted = model.adapt_to_rows(
-            support,
-            support_rows,
-            args.class_mix,
-            is_representative=not args.support,
-            to_come=inputs.inputs.take(rows),
-            labelled=labelled.get(site),
-        )
-        print(adapted.summary if site is None else f"{site}:\n{textwrap.indent(str(adapted.summary), '  ')}")
-        return adapted
-
-    probabilities = probabilities_of(inputs, support, adapt_to_site, model.read)
-
-    header = ["path", "label", "probability"]
+    columns: dict[str, Iterable[object]] = {
+        "path": inputs.names,
+        "label": (model.classes[label] for label in probabilities.argmax(1)),
+        "probability": map("{:.4f}".format, probabilities.max(1)),
+    }
     if inputs.sites is not None:
-        header.append("domain")
+        columns["domain"] = inputs.sites
     if args.probabilities:
-        header += [f"p_{name}" for name in model.classes]
-    rows = []
-    for number, chances in enumerate(probabilities):
-        row = [inputs.names[number], model.classes[chances.argmax()], f"{chances.max():.4f}"]
-        if inputs.sites is not None:
-            row.append(str(inputs.sites[number]))
-        if args.probabilities:
-            row += [f"{chance:.6f}" for chance in chances]
-        rows.append(row)
-    write_manifest(args.output, header, rows)
-    print(f"Wrote {len(rows)} predictions to {args.output}.")
+        for name, chances in zip(model.classes, probabilities.T):
+            columns[f"p_{name}"] = map("{:.6f}".format, chances)
+    for name, cells in inputs.kept.items():
+        columns[f"input_{name}" if name in columns else name] = cells
+    write_csv(args.output, list(columns), zip(*columns.values()))
+    print(f"Wrote {len(probabilities)} predictions to {args.output}.")
+
+
+def _print_summaries(summaries: dict[str | None, str]) -> None:
+    for site, summary in itertools.islice(summaries.items(), _MOST_SUMMARIES):
+        print(summary if site is None else f"{site}:\n{textwrap.indent(summary, '  ')}")
+    if len(summaries) > _MOST_SUMMARIES:
+        print(f"The model was adapted to {len(summaries) - _MOST_SUMMARIES} more sites.")

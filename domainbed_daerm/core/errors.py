@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
+_MOST_CHOICES = 100
 LESS_MEMORY = "Lower batch_size, proto_batch_size or image_size, or in `daerm train` set domains_per_step."
 
 
@@ -41,7 +42,8 @@ def choices_hint(word: str, valid: Iterable[str]) -> str:
     close = difflib.get_close_matches(word, names, n=1, cutoff=0.75)
     if close:
         return f"Did you mean {close[0]!r}?"
-    return f"Choose from: {', '.join(names)}."
+    more = f", and {len(names) - _MOST_CHOICES} more" if len(names) > _MOST_CHOICES else ""
+    return f"Choose from: {', '.join(names[:_MOST_CHOICES])}{more}."
 
 
 def listed(items: list[str], limit: int = 20) -> str:

@@ -1,6 +1,8 @@
 """From vectors in their own units to a network's inputs: fill missing cells, standardise, and expand categories."""
 
+import copy
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 
 from .columns import Columns
 from .inputs import Inputs
+from .limits import Limits, UsualColumns
 from .straightening import Straightening, StraighteningLayer
 
 
@@ -21,28 +24,47 @@ class ColumnTransform:
     Parameters
     ----------
     means
-        That of each column of numbers. It stands in for a missing cell.
+        That of each column of numbers, on the straightened scale if there is one. It stands in for a missing cell.
     deviations
         Their standard deviations, or None if the numbers keep their scale.
     columns
         Those of a table, with only the categories that the training rows have. An array has none.
     straightening
         What is done to the standardised numbers for the table network, or None if nothing is.
+    usual
+        What a site's numbers are held against, or None if all are believed.
     """
 
     means: list[float]
     deviations: list[float] | None
     columns: Columns | None
     straightening: Straightening | None = None
+    usual: UsualColumns | None = None
 
     @classmethod
     def from_json(cls, stored: dict[str, Any] | None) -> "ColumnTransform | None":
-        """The inverse of `dataclasses.asdict`. None stays None."""
+        """The inverse of `as_json`. None stays None."""
         if stored is None:
             return None
         columns = Columns(**stored["columns"]) if stored["columns"] else None
         straightening = Straightening(**stored["straightening"]) if stored.get("straightening") else None
-        return cls(stored["means"], stored["deviations"], columns, straightening)
+        usual = UsualColumns.from_json(stored["usual"]) if stored.get("usual") else None
+        return cls(stored["means"], stored["deviations"], columns, straightening, usual)
+
+    @functools.cached_property
+    def number_places(self) -> np.ndarray:
+        """Where the numbers are in a raw row."""
+        return np.array(self.columns.number_places if self.columns else range(len(self.means)), dtype=np.int64)
+
+    def numbers_of(self, x: Tensor) -> np.ndarray:
+        """The numbers of these raw rows."""
+        rows = x.detach().float().cpu().numpy()
+        return rows if rows.shape[1] == len(self.number_places) else rows[:, self.number_places]
+
+    def number_names(self, numbers: np.ndarray) -> list[str]:
+        """What messages call some of the columns of numbers. Those of an array are counted from 0."""
+        places = self.number_places[numbers].tolist()
+        return [self.columns.names[place] if self.columns else f"x[:, {place}]" for place in places]
 
     @property
     def raw_shape(self) -> tuple[int]:
@@ -60,10 +82,13 @@ class ColumnTransform:
         steps = ["give float32 values in their own units, as in training; the model does any scaling itself"]
         if self.columns is None:
             return {"steps": steps}
+        missing = (
+            f"a missing cell, for the values {self.columns.na_values}," if self.columns.na_values else "a missing cell,"
+        )
         steps += [
             "give one value for each of `columns`, in that order",
             "for a column in `categories`, give the place of the cell's text in its list, counted from 0",
-            "give NaN for a missing cell, and for a category that is not listed",
+            f"give NaN for {missing} and for a category that is not listed",
         ]
         return {"steps": steps, "columns": self.columns.names, "categories": self.columns.categories}
 
@@ -83,18 +108,34 @@ class ColumnLayer(nn.Module):
     category_codes: Tensor
     means: Tensor
     factors: Tensor | None
+    lows: Tensor
+    highs: Tensor
 
     def __init__(self, transform: ColumnTransform, coded_as: Columns | None = None) -> None:
         super().__init__()
         columns = transform.columns
-        number_places = columns.number_places if columns else range(len(transform.means))
         indicators = list(_indicators(columns, coded_as or columns)) if columns else []
-        self.register_buffer("number_places", torch.tensor(number_places, dtype=torch.int64))
+        self.register_buffer("number_places", torch.tensor(transform.number_places))
         self.register_buffer("category_places", torch.tensor([place for place, _ in indicators], dtype=torch.int64))
         self.register_buffer("category_codes", torch.tensor([code for _, code in indicators], dtype=torch.float32))
         self.register_buffer("means", torch.tensor(transform.means, dtype=torch.float32))
         self.register_buffer("factors", _factors(transform.deviations))
         self.straighten = StraighteningLayer(transform.straightening) if transform.straightening else None
+        self.register_buffer("lows", torch.full_like(self.means, -torch.inf))
+        self.register_buffer("highs", torch.full_like(self.means, torch.inf))
+        if transform.usual:
+            self._believe(transform.usual.limits)
+
+    def at_site(self, limits: Limits) -> "ColumnLayer":
+        """The layer for a site with these limits. It shares its other numbers with this one."""
+        layer = copy.copy(self)
+        layer._buffers = dict(self._buffers)
+        layer._believe(limits)
+        return layer
+
+    def _believe(self, limits: Limits) -> None:
+        self.lows = torch.tensor(limits.lows).to(self.means)
+        self.highs = torch.tensor(limits.highs).to(self.means)
 
     def forward(self, x: Tensor) -> Tensor:
         """The network's inputs."""
@@ -110,11 +151,12 @@ class ColumnLayer(nn.Module):
         return torch.cat([self.straighten(standardised[:, :count]), standardised[:, count:]], dim=1)
 
     def standardised(self, x: Tensor) -> Tensor:
-        """The first half, after which a wild cell still looks wild. An unknown category sets no indicator."""
+        """The first half, after which a wrong scale still shows. An unknown category sets no indicator."""
         x = x.to(self.means.dtype)
         has_categories = len(self.number_places) < x.shape[1]
         numbers = x.index_select(1, self.number_places) if has_categories else x
-        numbers = torch.where(numbers.isnan(), self.means, numbers)
+        is_believed = (numbers >= self.lows) & (numbers <= self.highs)  # NaN is neither
+        numbers = torch.where(is_believed, numbers, self.means)
         if self.factors is not None:
             numbers = (numbers - self.means) * self.factors
         if not has_categories:
@@ -161,4 +203,6 @@ def as_read(inputs: Inputs) -> Inputs:
 
 def as_json(transform: ColumnTransform | None) -> dict[str, Any] | None:
     """The transform as a model file stores it."""
-    return dataclasses.asdict(transform) if transform else None
+    if transform is None:
+        return None
+    return dataclasses.asdict(transform) | {"usual": transform.usual.as_json() if transform.usual else None}

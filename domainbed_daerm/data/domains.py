@@ -24,23 +24,49 @@ class Domain:
         Class numbers of shape (rows,). Where a row may have several, the shape is (rows, k), padded with -1.
     splits
         TRAIN, VAL or TEST for each row, if the data fixes its splits.
+    subjects
+        A number for each row, if the data names subjects. The rows of one subject stay on one side of every split.
     """
 
     name: str
     inputs: Inputs
     labels: np.ndarray
     splits: np.ndarray | None = None
+    subjects: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def take(self, rows: np.ndarray) -> "Domain":
-        """The domain with just these rows. The result is one split, so it has no `splits`."""
+        """The domain with just these rows. The result is one split, so it has no `splits` or `subjects`."""
         return Domain(self.name, self.inputs.take(rows), self.labels[rows])
 
     def class_counts(self, classes: int) -> np.ndarray:
         """How many rows have each of the `classes` labels."""
         return np.bincount(self.labels[self.labels >= 0], minlength=classes)
+
+
+def domains_of(
+    names: list[str],
+    envs: np.ndarray,
+    inputs: Inputs,
+    labels: np.ndarray,
+    splits: np.ndarray | None,
+    subjects: np.ndarray | None,
+) -> list[Domain]:
+    """The rows of a whole dataset, divided by `envs`, which has each row's place among the `names`."""
+    domains = []
+    for name, rows in zip(names, rows_by_group(envs, len(names))):
+        own_splits = None if splits is None else splits[rows]
+        own_subjects = None if subjects is None else subjects[rows]
+        domains.append(Domain(name, inputs.take(rows), labels[rows], own_splits, own_subjects))
+    return domains
+
+
+def rows_by_group(groups: np.ndarray, count: int) -> list[np.ndarray]:
+    """The row numbers of each of `count` groups, given each row's group."""
+    ends = np.cumsum(np.bincount(groups, minlength=count))
+    return np.split(np.argsort(groups, kind="stable"), ends[:-1])
 
 
 @dataclass(frozen=True)
@@ -69,6 +95,10 @@ class Dataset:
         Those of a table of features.
     transform
         What a job has fitted to its training rows, and the inputs now pass through. Data as it was read has none.
+    doubts
+        What the reader found suspect. The checks stop on it, together with what they find themselves.
+    has_text_labels
+        Whether the data declares its labels to be text, so that `0` is no number.
     """
 
     domains: list[Domain]
@@ -83,6 +113,8 @@ class Dataset:
     has_repeats: bool = False
     columns: Columns | None = None
     transform: ColumnTransform | None = None
+    doubts: list[str] = field(default_factory=list)
+    has_text_labels: bool = False
 
     @property
     def names(self) -> list[str]:
@@ -98,6 +130,11 @@ class Dataset:
     def is_split(self) -> bool:
         """Whether the data fixes its own splits."""
         return self.domains[0].splits is not None
+
+    @property
+    def has_subjects(self) -> bool:
+        """Whether the data says which rows belong to one subject."""
+        return self.domains[0].subjects is not None
 
     @property
     def has_files(self) -> bool:

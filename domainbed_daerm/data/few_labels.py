@@ -11,7 +11,9 @@ from ..core.errors import DaermError, few
 from ..settings.declared import Settings
 from ..settings.reading import Reading
 from .domains import Domain
+from .in_memory import refuse_other_orders
 from .inputs import Inputs
+from .names import spelt_as_in
 from .readers.cells import as_name
 from .sites import open_for_scoring
 from .sources import Checking
@@ -34,7 +36,7 @@ def labelled_rows(inputs: Inputs, labels: Any, classes: Sequence[str], own_label
             f"There are {len(inputs)} inputs, but `labels` has the shape {entries.shape}. Give one entry for each "
             "input, with None or NaN where the label is unknown."
         )
-    names = [as_name(entry) for entry in entries.ravel()]
+    names = spelt_as_in(classes, map(as_name, entries.ravel()))
     # A label from `predict` may have become a float beside the NaNs, as True does.
     by_value = {label: number for number, label in enumerate(own_labels.tolist())}
     by_name = {name: number for number, name in enumerate(classes)}
@@ -51,10 +53,7 @@ def labels_beside(x: Any, labels: Any) -> tuple[Any, Any]:
         if not is_frame or labels not in x.columns:
             raise DaermError(f"`labels` names the column {labels!r}, which the inputs lack. Give each row's label.")
         return x.drop(columns=labels), x[labels]
-    if is_frame and isinstance(labels, pd.Series):
-        is_reordered = not labels.index.equals(x.index) and set(labels.index) == set(x.index)
-        if is_reordered:
-            raise DaermError("`labels` has the table's rows in another order. Give `labels.loc[table.index]`.")
+    refuse_other_orders(x=x, labels=labels)
     return x, labels
 
 
@@ -80,10 +79,11 @@ def open_few_labels(
         How to read and check the source.
     """
     dataset = open_for_scoring(str(source), classes, settings, reading, checking)
-    _refuse_unseen(set(dataset.classes) - set(classes), classes)
+    own_classes = spelt_as_in(classes, dataset.classes)
+    _refuse_unseen(set(own_classes) - set(classes), classes)
     if dataset.domains[0].labels.ndim > 1:
         raise DaermError(f"{source} gives some inputs several labels. Give each input one.")
-    numbers = np.array([classes.index(name) for name in dataset.classes])
+    numbers = np.array([classes.index(name) for name in own_classes])
     by_site = {domain.name: Domain(domain.name, domain.inputs, numbers[domain.labels]) for domain in dataset.domains}
 
     if len(by_site) == len(sites) == 1:

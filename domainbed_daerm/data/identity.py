@@ -49,7 +49,7 @@ def refuse_other_data(digest: str | None, digest_of_run: str | None, source: str
 
 
 def data_digest(dataset: Dataset, source: str) -> str:
-    """A hash of the names, and of every row's input, label and split, in order.
+    """A hash of the names, and of every row's input, label, split and subject, in order.
 
     It takes the inputs as they are stored, before any standardising, so no seed, held-out domain or setting
     changes it.
@@ -71,6 +71,7 @@ def data_digest(dataset: Dataset, source: str) -> str:
     if dataset.columns:  # A cell holds only its category's number, and a model finds its columns by their names.
         inputs = _hash_of([inputs, dataset.columns.names, dataset.columns.categories])
     splits = [domain.splits for domain in domains if domain.splits is not None]
+    splits += [domain.subjects for domain in domains if domain.subjects is not None]  # they decide the splits too
     return labelled_digest(inputs, dataset.names, dataset.classes, [domain.labels for domain in domains], splits)
 
 

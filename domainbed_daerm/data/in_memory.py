@@ -1,6 +1,7 @@
 """Arrays, tensors and DataFrames from a caller in Python, read as the same data in a file would be."""
 
 import dataclasses
+import itertools
 import os
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,11 @@ from .files import ImageFiles
 from .inputs import Inputs, TensorInputs
 from .intake import Intake
 from .preprocessing import Preprocessing
-from .readers.array_file import ArrayFile
+from .readers.array_file import SUBJECTS, ArrayFile
 from .readers.arrays import dataset_of_arrays
-from .readers.cells import Origin
-from .readers.frames import dataset_of_frame, numbered
-from .readers.tables import table_of_frame
+from .readers.cells import Origin, as_name, numbered_column
+from .readers.frames import dataset_of_table, rows_by_position, rows_of_frame
+from .readers.tables import Table, table_of_frame
 from .sites import Unlabelled, open_unlabelled
 
 _ORIGIN = Origin("The data", lambda row: f"row {row}")
@@ -32,7 +33,9 @@ _CPU = torch.device("cpu")
 _WARNING_ONLY = Reading(allow_suspect=True)
 
 
-def labelled(x: Any, y: Any, domains: Any, settings: Settings, reading: Reading) -> tuple[Dataset, np.ndarray | None]:
+def labelled(
+    x: Any, y: Any, domains: Any, settings: Settings, reading: Reading, subjects: Any = None
+) -> tuple[Dataset, np.ndarray | None]:
     """The dataset, and the caller's own label for each of its classes. One-hot labels give None for those.
 
     Parameters
@@ -42,21 +45,37 @@ def labelled(x: Any, y: Any, domains: Any, settings: Settings, reading: Reading)
         An entry for each row. For a DataFrame, each may also name a column, or be None for one with a usual name.
     settings, reading
         Those of the job.
+    subjects : array-like or str, optional
+        The subject of each row, or the column that has them.
     """
     if reading.layout or reading.encoding or reading.root:
         raise DaermError("layout, encoding and root are for files, and this data is in memory. Leave them out.")
+    refuse_other_orders(x=x, y=y, domains=domains, subjects=subjects)
     if isinstance(x, pd.DataFrame):
-        table = table_of_frame(x, {"label": _as_column(y), "domain": _as_column(domains)}, reading)
+        given = {"label": _as_column(y), "domain": _as_column(domains), "subject": _as_column(subjects)}
+        table = table_of_frame(x, given, reading)
         for role, argument in (("label", "y"), ("domain", "domains")):
             if role not in table.roles:
                 raise DaermError(f"Say in `{argument}` which column has the {role}, or give one for each row.")
         y = table.roles["label"]
-        without_drop = dataclasses.replace(reading, drop=None)  # those columns are gone by now
-        domains = table.roles["domain"]
-        dataset = dataset_of_frame(table.features, y, domains, settings, without_drop, splits=table.splits)
+        dataset = dataset_of_table(table, reading)
     else:
-        dataset = _dataset_of_arrays(x, y, domains, settings, reading)
+        dataset = _dataset_of_arrays(x, y, domains, subjects, settings, reading)
     return dataclasses.replace(dataset, reading=reading), _own_labels(y, dataset)
+
+
+def refuse_other_orders(**arguments: Any) -> None:
+    """Stop if the indices of these arguments show that they hold the same rows in different orders.
+
+    Rows are matched by position. An index with other entries may have been reset, and so shows nothing.
+    """
+    indices = {name: value.index for name, value in arguments.items() if isinstance(value, (pd.Series, pd.DataFrame))}
+    for (first_name, first), (name, index) in itertools.combinations(indices.items(), 2):
+        if len(index) == len(first) and not index.equals(first) and index.isin(first).all() and first.isin(index).all():
+            raise DaermError(
+                f"`{name}` has the rows of `{first_name}` in another order, as its index shows. Give "
+                f"{name}.loc[{first_name}.index], or {name}.to_numpy() if the rows do match by position."
+            )
 
 
 def unlabelled(x: Any, domains: Any, intake: Intake, settings: Settings) -> Unlabelled:
@@ -70,6 +89,7 @@ def unlabelled(x: Any, domains: Any, intake: Intake, settings: Settings) -> Unla
     intake, settings
         Those of the model.
     """
+    refuse_other_orders(x=x, domains=domains)
     if isinstance(x, (str, os.PathLike)):
         path = Path(x).expanduser()
         found = open_unlabelled(path, _WARNING_ONLY, None, settings, intake.input_shape, False, intake.columns)
@@ -78,14 +98,19 @@ def unlabelled(x: Any, domains: Any, intake: Intake, settings: Settings) -> Unla
     elif isinstance(x, pd.DataFrame):
         table = table_of_frame(x, {"domain": _as_column(domains)}, _WARNING_ONLY, intake.columns)
         domains = table.roles.get("domain")
-        found = _unnamed(TensorInputs(intake.from_frame(table.features)))
+        if domains is None:
+            table.look_for_sites(_WARNING_ONLY, intake.columns)
+        found = _unnamed(TensorInputs(_rows_of(table, intake)))
     else:
         found = _unnamed(_inputs_for_model(x, intake, settings))
     if domains is None:
         return found
     if isinstance(domains, str):
         raise DaermError(f"`domains` names the column {domains!r}, but `x` is no DataFrame. Give each row's site.")
-    names, numbers = numbered(_as_column(domains), "domain", len(found.inputs), _ORIGIN, _WARNING_ONLY)
+    column = _as_column(domains)
+    if len(column) != len(found.inputs):
+        raise DaermError(f"There are {len(found.inputs)} inputs, but {len(column)} domains. Give one per row.")
+    names, numbers = numbered_column(column, "domain", _ORIGIN, _WARNING_ONLY)
     return dataclasses.replace(found, sites=np.array(names)[numbers])
 
 
@@ -100,6 +125,13 @@ def of_one_site(x: Any, intake: Intake, settings: Settings) -> Unlabelled:
             "one. Give the rows of one site, or use the trained model's `predict`, which adapts to each."
         )
     return found
+
+
+def _rows_of(table: Table, intake: Intake) -> Tensor:
+    """The columns go by name, or by position if the model was trained on an array."""
+    if intake.columns is not None:
+        return rows_of_frame(table.features, intake.columns, table.origin, _WARNING_ONLY)
+    return intake.checked(rows_by_position(table.features, table.origin))
 
 
 def _unnamed(inputs: Inputs) -> Unlabelled:
@@ -145,12 +177,12 @@ def _rows_for_table_model(x: Any, intake: Intake) -> Tensor:
             f"This model takes the {len(names)} columns {few(names)}, but got an array of shape {cells.shape}. "
             "Give a DataFrame, whose columns are matched by name."
         )
-    return intake.from_frame(pd.DataFrame(cells, columns=names))
+    return rows_of_frame(pd.DataFrame(cells, columns=names), intake.columns, _ORIGIN, _WARNING_ONLY)
 
 
-def _dataset_of_arrays(x: Any, y: Any, domains: Any, settings: Settings, reading: Reading) -> Dataset:
-    if reading.columns or reading.drop or reading.splits:
-        raise DaermError("columns, drop and splits are for tables, and `x` is an array. Leave them out.")
+def _dataset_of_arrays(x: Any, y: Any, domains: Any, subjects: Any, settings: Settings, reading: Reading) -> Dataset:
+    if reading.columns or reading.drop or reading.na_values or reading.splits:
+        raise DaermError("columns, drop, na_values and splits are for tables, and `x` is an array. Leave them out.")
     inputs = _as_array(x, "x")
     if inputs.dtype.kind in "OUS" or (inputs.ndim == 2 and inputs.dtype.kind == "f" and np.isnan(inputs).any()):
         raise DaermError(
@@ -158,6 +190,8 @@ def _dataset_of_arrays(x: Any, y: Any, domains: Any, settings: Settings, reading
             "pandas DataFrame, and image files as a folder or a manifest."
         )
     arrays = {"x": inputs, "y": _as_names(y, "y", reading), "domain": _as_names(domains, "domains", reading)}
+    if subjects is not None:
+        arrays[SUBJECTS] = _as_names(subjects, "subjects", reading)
     return dataset_of_arrays(ArrayFile(arrays, _ORIGIN.name, reading), settings)
 
 
@@ -168,8 +202,8 @@ def _as_names(column: Any, argument: str, reading: Reading) -> np.ndarray:
     array = _as_array(column, argument)
     if array.dtype.kind in "buifUS":
         return array
-    role = "label" if argument == "y" else "domain"
-    names, numbers = numbered(array, role, len(np.atleast_1d(array)), _ORIGIN, reading)
+    role = "label" if argument == "y" else argument.removesuffix("s")
+    names, numbers = numbered_column(_as_column(array), role, _ORIGIN, reading)
     return np.array(names)[numbers]
 
 
@@ -177,9 +211,9 @@ def _as_column(column: Any) -> Any:
     """Entries for each row as a Series. The name of a column, or None, stays as it is."""
     if column is None or isinstance(column, (str, pd.Series)):
         return column
-    entries = _as_array(column, "labels or domains")
+    entries = _as_array(column, "labels, domains or subjects")
     if entries.shape[1:] not in ((), (1,)):
-        raise DaermError(f"Give one label and one domain for each row, and not an array of shape {entries.shape}.")
+        raise DaermError(f"Give one label, domain or subject for each row, and not an array of shape {entries.shape}.")
     return pd.Series(entries.ravel())
 
 
@@ -204,4 +238,8 @@ def _own_labels(y: Any, dataset: Dataset) -> np.ndarray | None:
     rows = np.concatenate([domain.inputs.rows for domain in dataset.domains])
     numbers = np.concatenate([domain.labels for domain in dataset.domains])
     _, first_of_each_class = np.unique(numbers, return_index=True)
-    return given.ravel()[rows[first_of_each_class]]
+    labels = given.ravel()[rows[first_of_each_class]]
+    for number, name in enumerate(dataset.classes):
+        if isinstance(labels[number], str) and as_name(labels[number]) != name:  # it is typed in several ways
+            labels[number] = name
+    return labels

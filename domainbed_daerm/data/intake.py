@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ..core.errors import DaermError, warn
 from ..core.progress import progress
 from ..settings.reading import Reading
-from .checks.units import units_problem
+from .checks.believed import cell_doubts, column_doubts
 from .column_transform import ColumnLayer, ColumnTransform
 from .columns import Columns
 from .features import FrozenBackbone
@@ -25,11 +25,13 @@ from .files import ImageFiles
 from .identity import features_doubt, features_mismatch
 from .images import open_image, upright_rgb
 from .inputs import BATCH, Inputs, in_batches
+from .limits import Limits
 from .preprocessing import Preprocessing
 from .readers.folders import find_images
 from .unwrapping import Picture, is_picture, unlabelled_items
 
 _CHECKED_ROWS = 256
+_JUDGED_ROWS = 5000
 _VALUES_TO_JUDGE_A_SCALE = 100
 _WILD_SHARE = 0.1  # of the rows
 _SCALE_TOLERANCE = 8  # inputs may be this many times larger or smaller than the training inputs
@@ -64,6 +66,29 @@ class Intake:
         self.preprocessing = preprocessing
         self.input_size = input_size
         self._backbone: FrozenBackbone | None = None
+        self._limits: Limits | None = transform.usual.limits if transform and transform.usual else None
+
+    @property
+    def has_limits(self) -> bool:
+        """Whether it holds a site's numbers against those of the training sites."""
+        return self._limits is not None
+
+    def at_site(self, batches: Sequence[Tensor]) -> tuple["Intake", list[str]]:
+        """The intake for the site that has these raw rows, and sentences on the columns that it does not believe."""
+        if self.transform is None or self.transform.usual is None or self._layer is None or not batches:
+            return self, []
+        stride = sum(map(len, batches)) // _JUDGED_ROWS + 1
+        numbers = self.transform.numbers_of(torch.cat([x[::stride] for x in batches]))
+        site = copy.copy(self)
+        site._limits = self.transform.usual.limits_for(numbers)
+        site._layer = self._layer.at_site(site._limits)
+        return site, column_doubts(self.transform, site._limits, numbers)
+
+    def wild_cells(self, x: Tensor, where: Callable[[int], str] | None = None) -> list[str]:
+        """A sentence on those cells of these raw rows that count as missing, if there are any."""
+        if self.transform is None or self._limits is None:
+            return []
+        return cell_doubts(self.transform, self._limits, self.transform.numbers_of(x), where)
 
     @property
     def columns(self) -> Columns | None:
@@ -75,7 +100,7 @@ class Intake:
         return self.straightened(self.standardised(x))
 
     def standardised(self, x: Tensor) -> Tensor:
-        """The first half of `for_network`, after which a wild cell or a wrong unit still shows."""
+        """The first half of `for_network`, after which a wrong scale still shows."""
         return x if self._layer is None else self._layer.to(x.device).standardised(x)
 
     def straightened(self, standardised: Tensor) -> Tensor:
@@ -88,18 +113,8 @@ class Intake:
             return network
         return nn.Sequential(copy.deepcopy(self._layer).to(device), network)
 
-    def from_frame(self, frame: Any) -> Tensor:
-        """A DataFrame as one batch. Its columns go by name, or by position if the model was trained on an array."""
-        from .readers.frames import rows_by_position, rows_of_frame  # pandas is slow to import.
-
-        if self.columns is not None:
-            return rows_of_frame(frame, self.columns)
-        return self.checked(rows_by_position(frame))
-
     def batches(self, source: Any, device: torch.device) -> Iterator[Tensor]:
-        """The inputs of any source that `Model.adapt` takes, a batch at a time."""
-        if is_frame(source):
-            source = self.from_frame(source)
+        """The inputs of arrays, pictures or a loader, a batch at a time."""
         is_first_tensor = True
         for are_pictures, items in itertools.groupby(unlabelled_items(source, self.input_shape), is_picture):
             if are_pictures:
@@ -177,20 +192,23 @@ class Intake:
         """What to say if `x` is plainly on another scale than the training inputs were."""
         if x.numel() < _VALUES_TO_JUDGE_A_SCALE:
             return None
-        if problem := units_problem(self.transform, x.detach().cpu().float()):
-            return problem
-        x = self.standardised(x)
+        site, doubts = self.at_site([x])
+        has_missing = bool(doubts or site.wild_cells(x))
+        x = site.standardised(x)
         low = float(x.min())
         high = float(x.max())
         size = _size_of_most_rows(x)
         images = self.preprocessing if self.preprocessing and not self.preprocessing.backbone else None
         are_normalised = images is not None and images.normalised
         usual_size = self.input_size or (1.0 if are_normalised else None)
+        if usual_size and has_missing:  # A missing cell has the size 0.
+            size = max(size, usual_size)
+        has_shrunk = site._limits is not None and site._limits.has_shrunk
         if are_normalised and low >= 0 and high <= 1:
             trained_on = "images normalised by ImageNet's statistics"
         elif images and not are_normalised and (low < -0.5 or high > 1.5):
             trained_on = "values from 0 to 1"
-        elif usual_size and not 1 / _SCALE_TOLERANCE < size / usual_size < _SCALE_TOLERANCE:
+        elif usual_size and (has_shrunk or not 1 / _SCALE_TOLERANCE < size / usual_size < _SCALE_TOLERANCE):
             trained_on = f"values of about {usual_size:.3g} in size"
         else:
             return None

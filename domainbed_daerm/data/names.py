@@ -2,10 +2,14 @@
 
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from ..core.errors import DaermError, few
+from ..core.progress import note
 from ..settings.reading import SPLITS, Reading
 
 # Splits are numbered by their place in SPLITS.
@@ -82,36 +86,117 @@ def likeness(name: str) -> str:
     return re.sub(r"[\s_\u200b\ufeff-]", "", name.casefold()) or name
 
 
-def respelt(column: list[str], reading: Reading) -> list[str]:
-    """The column with integers in place of floats, if it has both `1` and `1.0`, as after a join in pandas."""
-    if reading.keep_number_spellings:
-        return column
-    names = set(column)
-    integer_of = {}
-    for name in names:
-        match = INTEGER_AS_FLOAT.fullmatch(name)
-        if match:
-            integer_of[name] = match[1]
-    names_after = {integer_of.get(name, name) for name in names}
-    if len(names_after) == len(names):  # No number is written in two ways, so the names stay as the user has them.
-        return column
-    return [integer_of.get(name, name) for name in column]
+def numbered(
+    texts: Sequence[str], places: np.ndarray, role: str, where: Callable[[int], str], reading: Reading
+) -> tuple[list[str], np.ndarray]:
+    """The names of the labels, domains or subjects, each in one spelling, and each row's number among them.
 
-
-def refuse_blanks(column: Sequence[str], role: str, where: Callable[[int], str], reading: Reading) -> None:
-    """Stop on missing values, which programs write as `nan` or the like, and which would become a class or domain.
-
-    `role` is what the column holds, and `where` says for a row's number where the user can find that row.
+    Parameters
+    ----------
+    texts, places
+        The texts of a column's distinct cells, and each row's place among them.
+    role
+        What the column holds.
+    where
+        Says for a row's number where the user can find that row.
+    reading
     """
-    counts = Counter(column)
-    real_names = counts.keys() - BLANKS - BLANKS_AMONG_NUMBERS
+    counts = np.bincount(places, minlength=len(texts))
+    _refuse_blanks(texts, places, role, where, reading)
+    texts = _without_floats(texts, reading)
+    if role == "subject":  # To take two for one only keeps more rows together.
+        texts = [text.casefold() for text in texts]
+    texts = in_one_case(texts, counts, f"{role}s", reading)
+    names = ordered(texts)
+    number_of = {name: number for number, name in enumerate(names)}
+    return names, np.array([number_of[text] for text in texts], dtype=np.int64)[places]
+
+
+def in_one_case(texts: Sequence[str], counts: np.ndarray, what: str, reading: Reading) -> list[str]:
+    """The texts, with each name that is typed in several letter cases in its commonest spelling.
+
+    Parameters
+    ----------
+    texts, counts
+        Distinct cells, and how many rows have each.
+    what
+        What a message calls them, such as "labels".
+    reading
+        Where the case may carry meaning, this decides whether to stop, or to go on with both.
+    """
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    for text, count in zip(texts, counts.tolist()):
+        spellings[_caseless(text)][text] += count
+    twins = [sorted(own, key=lambda text: (-own[text], text)) for own in spellings.values() if len(own) > 1]
+    if not twins or reading.keep_letter_cases:
+        return list(texts)
+
+    doubtful = [group for group in twins if _case_may_matter(group)]
+    if doubtful:
+        reading.suspect(
+            f"Among the {what}, {few(doubtful[0])} differ only in their letter case, and may be one or several. "
+            "If they are one, type them alike."
+        )
+    merged = [group for group in twins if not _case_may_matter(group)]
+    if merged:
+        others = f", and so are {len(merged) - 1} more" if len(merged) > 1 else ""
+        note(f"Among the {what}, {few(merged[0][1:])} is read as {merged[0][0]!r}{others}.")
+    commonest = {text: group[0] for group in merged for text in group}
+    return [commonest.get(text, text) for text in texts]
+
+
+def spelt_as_in(known: Sequence[str], names: Iterable[str]) -> list[str]:
+    """Each name as the `known` one that it differs from only in letter case, or as `3.0` does from `3`."""
+    exact = set(known)
+    by_key = defaultdict(list)
+    for name in known:
+        by_key[_caseless(name)].append(name)
+
+    def spelling_of(name: str) -> str:
+        as_integer = INTEGER_AS_FLOAT.fullmatch(name)
+        alike = by_key.get(as_integer[1] if as_integer else _caseless(name), [])
+        return alike[0] if len(alike) == 1 and name not in exact else name
+
+    return [spelling_of(name) for name in names]
+
+
+def _caseless(name: str) -> str:
+    return " ".join(name.casefold().split())
+
+
+def _case_may_matter(spellings: Sequence[str]) -> bool:
+    """It may in letters and genotypes, such as `a` and `A`, or `AaBb` and `aaBb`. It does not in words."""
+    if len({"".join(text.split()) for text in spellings}) == 1:  # they differ only in their spaces
+        return False
+    letters = set(filter(str.isalpha, spellings[0].casefold()))
+    irregular = [
+        text for text in spellings if text not in (text.lower(), text.upper(), text.title(), text.capitalize())
+    ]
+    return len(letters) < 2 or len(irregular) > 1
+
+
+def _without_floats(texts: Sequence[str], reading: Reading) -> Sequence[str]:
+    """With integers in place of floats, if they have both `1` and `1.0`, as after a join in pandas."""
+    matches = map(INTEGER_AS_FLOAT.fullmatch, texts)
+    integers = [match[1] if match else text for match, text in zip(matches, texts)]
+    # Unless some number is written in two ways, the names stay as the user has them.
+    is_mixed = len(set(integers)) < len(set(texts))
+    return integers if is_mixed and not reading.keep_number_spellings else texts
+
+
+def _refuse_blanks(
+    texts: Sequence[str], places: np.ndarray, role: str, where: Callable[[int], str], reading: Reading
+) -> None:
+    """Stop on missing values, which programs write as `nan` or the like, and which would become a class or domain."""
+    real_names = set(texts) - BLANKS - BLANKS_AMONG_NUMBERS
     are_numbers = len(real_names) > 1 and all(_PLAIN_NUMBER.fullmatch(name) for name in real_names)
-    blanks = counts.keys() - real_names if are_numbers else counts.keys() & BLANKS
+    blanks = set(texts) - real_names if are_numbers else BLANKS.intersection(texts)
     if not blanks:
         return
-    blank_rows = sum(counts[name] for name in blanks)
-    first = next(row for row, name in enumerate(column) if name in blanks)
-    reading.suspect(
-        f"{blank_rows} rows have no {role}, but {column[first]!r} or the like; "
-        f"the first is {where(first)}. Fill them in, or remove them."
-    )
+    rows = np.flatnonzero(np.array([text in blanks for text in texts])[places])
+    first = texts[places[rows[0]]]
+    written = f", but {first!r} or the like" if first else ""
+    message = f"{len(rows)} rows have no {role}{written}; the first is {where(rows[0])}. Fill them in, or remove them."
+    if "" in blanks:
+        raise DaermError(message)
+    reading.suspect(message)

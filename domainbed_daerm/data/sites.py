@@ -15,20 +15,17 @@ from ..settings.reading import LEVELS, Reading, levels_of
 from .checks.pictures import picture_problem
 from .checks.summary import summary
 from .columns import Columns
-from .domains import Dataset
+from .domains import Dataset, rows_by_group
 from .files import ImageFiles
 from .images import unreadable
-from .inputs import Inputs
-from .names import split_named, tidy
+from .inputs import Inputs, TensorInputs
+from .names import spelt_as_in, split_named, tidy
 from .preprocessing import Preprocessing
 from .readers.arrays import read_unlabelled
 from .readers.folders import find_images, read_site_tree, subfolders
 from .readers.layout import CONTAINER, are_splits
 from .readers.locator import refuse_misplaced
-from .readers.manifest import read_paths
 from .readers.other_formats import is_parquet, refuse_other_format
-from .readers.table_header import is_feature_table
-from .readers.text import read_text
 from .sources import Checking, check, dataset_of_readable, is_named, open_checked, refuse_options_of_other_forms
 
 
@@ -46,6 +43,8 @@ class Unlabelled:
         For a file of features, the backbone and the steps that it says it was made with.
     is_table
         Whether they are the rows of a table of features.
+    kept
+        The text of the columns that are to be carried into the output.
     """
 
     inputs: Inputs
@@ -53,13 +52,15 @@ class Unlabelled:
     sites: np.ndarray | None
     made_by: Preprocessing | None = None
     is_table: bool = False
+    kept: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     def by_site(self) -> dict[str | None, np.ndarray]:
         """The row numbers of each site, in the order in which the sites appear. The one unnamed site is None."""
         if self.sites is None:
             return {None: np.arange(len(self.names))}
-        distinct = dict.fromkeys(self.sites.tolist())
-        return {site: np.flatnonzero(self.sites == site) for site in distinct}
+        names, first_rows, numbers = np.unique(self.sites, return_index=True, return_inverse=True)
+        rows = rows_by_group(numbers, len(names))
+        return {str(names[number]): rows[number] for number in np.argsort(first_rows)}
 
 
 def open_unlabelled(
@@ -70,6 +71,7 @@ def open_unlabelled(
     shape: tuple[int, ...],
     skip: bool,
     columns: Columns | None = None,
+    keep: Sequence[str] = (),
 ) -> Unlabelled:
     """Read a folder, a manifest, a table or arrays that need have no labels.
 
@@ -85,22 +87,21 @@ def open_unlabelled(
         Leave out the images that cannot be decoded, and do not stop.
     columns
         Those of the table that the model was trained on, if it was.
+    keep
+        The columns of a table or manifest that are to be carried into the output.
     """
     is_table = source.suffix.lower() in (".csv", ".tsv") or is_parquet(source)
     is_arrays = source.suffix.lower() in (".npz", ".npy")
     if columns and not is_arrays and not source.is_dir():
         refuse_other_format(source)
         is_table = True
-    if (layout and not source.is_dir()) or (reading.columns and not is_table and not is_arrays):
+    if keep and not is_table:
+        raise DaermError(f"--keep is for the columns of a table or manifest, and {source} is neither. Leave it out.")
+    if (layout and (is_table or not source.is_dir())) or (reading.columns and not is_table and not is_arrays):
         raise DaermError(f"--layout is for a folder, and --columns for a manifest or arrays. Check them and {source}.")
 
     if reading.root and not is_table:  # This is no error, since the same flags serve the inputs and their support.
         note(f"--root is for a manifest, so it does not apply to {source}.")
-
-    if is_table and (columns or (len(shape) == 1 and is_feature_table(source, reading))):
-        from .readers.tables import read_unlabelled_table  # pandas is slow to import.
-
-        return Unlabelled(*read_unlabelled_table(source, reading, columns), is_table=True)
 
     if is_arrays:
         inputs, sites, made_by = read_unlabelled(source, settings, shape, reading)
@@ -108,22 +109,56 @@ def open_unlabelled(
         return Unlabelled(inputs, names, None if sites is None else np.array(sites), made_by)
 
     if is_table:
-        paths, sites = read_paths(read_text(source, reading.encoding), source, reading)
-        refuse_misplaced(paths, source, reading)
+        found = _unlabelled_table(source, reading, shape, columns, keep)
     else:
         paths = find_images(source)
-        sites = _sites_in(source, paths, layout) if layout else None
+        folder_sites = np.array(_sites_in(source, paths, layout)) if layout else None
+        found = Unlabelled(ImageFiles(paths, Preprocessing(shape)), paths, folder_sites)
+    return found if found.is_table else _readable(found, source, reading, skip)
 
-    skipped = set(unreadable(paths, skip))
-    kept_rows = [row for row, path in enumerate(paths) if path not in skipped]
-    if not kept_rows:
+
+def _unlabelled_table(
+    file: Path, reading: Reading, shape: tuple[int, ...], known: Columns | None, keep: Sequence[str]
+) -> Unlabelled:
+    from .readers.cells import numbered_column  # pandas is slow to import.
+    from .readers.frames import rows_by_position, rows_of_frame
+    from .readers.manifest import located
+    from .readers.tables import Request, read_table
+
+    table = read_table(file, reading, Request(["path"] if len(shape) > 1 else [], known, False, keep))
+    sites = None
+    if "domain" in table.roles:
+        site_names, numbers = numbered_column(table.roles["domain"], "domain", table.origin, reading)
+        sites = np.array(site_names)[numbers]
+    else:
+        table.look_for_sites(reading, known)
+
+    if table.is_manifest:
+        paths = located(table, file, reading).roles["path"].tolist()
+        refuse_misplaced(paths, file, reading)
+        return Unlabelled(ImageFiles(paths, Preprocessing(shape)), paths, sites, kept=table.kept)
+    if known is None:
+        has_extra_columns = table.features.shape[1] > shape[0]  # then those that are kept are no features
+        features = table.features.drop(columns=list(table.kept) if has_extra_columns else [], errors="ignore")
+        x = rows_by_position(features, table.origin)
+    else:
+        x = rows_of_frame(table.features, known, table.origin, reading)
+    names = [table.origin.where(row) for row in range(len(x))]
+    return Unlabelled(TensorInputs(x), names, sites, is_table=True, kept=table.kept)
+
+
+def _readable(images: Unlabelled, source: Path, reading: Reading, skip: bool) -> Unlabelled:
+    skipped = set(unreadable(images.names, skip))
+    rows = [row for row, path in enumerate(images.names) if path not in skipped]
+    if not rows:
         raise DaermError(f"No image of {source} can be read. Check the path.")
-    paths = [paths[row] for row in kept_rows]
+    paths = [images.names[row] for row in rows]
     problem = picture_problem(paths)
     if problem:
         reading.suspect(problem)
-    kept_sites = None if sites is None else np.array(sites)[kept_rows]
-    return Unlabelled(ImageFiles(paths, Preprocessing(shape)), paths, kept_sites)
+    sites = None if images.sites is None else images.sites[rows]
+    kept = {name: [cells[row] for row in rows] for name, cells in images.kept.items()}
+    return Unlabelled(images.inputs.take(np.array(rows)), paths, sites, kept=kept)
 
 
 def _sites_in(root: Path, paths: list[str], layout: str) -> list[str]:
@@ -161,7 +196,7 @@ def open_for_scoring(
 ) -> Dataset:
     """`open_labelled`, with the data's own classes. The model's `classes` only help to tell a folder's layout."""
     root = Path(data).expanduser()
-    may_be_site_folder = root.is_dir() and not reading.layout and not is_named(data)
+    may_be_site_folder = root.is_dir() and not is_parquet(root) and not reading.layout and not is_named(data)
     levels = _levels_of_one_site(root, set(classes), reading) if may_be_site_folder else None
     if levels is None:
         dataset = open_checked(data, settings, reading, checking)
@@ -219,13 +254,14 @@ def _are_classes(names: set[str], names_below: set[str], classes: set[str]) -> b
 
 
 def _numbered_as(classes: list[str], dataset: Dataset, reading: Reading) -> Dataset:
-    foreign = [name for name in dataset.classes if name not in classes]
+    own_classes = spelt_as_in(classes, dataset.classes)
+    foreign = [name for name in own_classes if name not in classes]
     if foreign:
         reading.suspect(
             f"The model has no class {few(foreign)}, so their inputs count as wrong. It has {few(classes)}."
         )
     all_classes = classes + foreign
     # Label sets are padded with -1, which indexes the last entry and so stays -1.
-    new_numbers = np.array([all_classes.index(name) for name in dataset.classes] + [-1])
+    new_numbers = np.array([all_classes.index(name) for name in own_classes] + [-1])
     domains = [dataclasses.replace(domain, labels=new_numbers[domain.labels]) for domain in dataset.domains]
     return dataclasses.replace(dataset, domains=domains, classes=all_classes)

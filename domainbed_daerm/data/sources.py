@@ -13,7 +13,7 @@ from ..settings.reading import Reading
 from ..storage import catalog
 from .builders import digits
 from .checks.summary import summary
-from .checks.task import Finding, act_on, findings, signal_findings
+from .checks.task import Finding, act_on, array_findings, findings
 from .columns import Columns
 from .domains import Dataset
 from .images import even_sample, unreadable
@@ -21,14 +21,14 @@ from .readers.arrays import read_arrays
 from .readers.folders import read_domain_tree
 from .readers.listing import Listing
 from .readers.locator import refuse_misplaced
-from .readers.patterns import read_tables
-from .readers.table_header import is_feature_table
+from .readers.other_formats import is_parquet
 from .splits import HOLDOUT, without_small_domains
 
 # Decoding more images than this before the first step would hold a large job up for hours.
 FULL_CHECK_LIMIT = 50_000
 _SAMPLE = 500
 _PLAIN = Reading()
+_OPTIONS_FOR_PATHS = ("layout", "columns", "drop", "na_values", "encoding", "splits", "root")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +85,7 @@ def check(dataset: Dataset, settings: Settings, checking: Checking) -> None:
     def all_findings() -> list[Finding]:
         if checking.is_for_scoring:
             return list(findings(dataset, is_for_scoring=True))
-        return [*findings(dataset), *signal_findings(dataset, settings)]
+        return [*findings(dataset), *array_findings(dataset, settings)]
 
     is_first_process = checking.ranks.rank == 0
     if is_first_process and checking.show:
@@ -116,7 +116,7 @@ def open_dataset(
     """
     if not is_named(data):
         return _open_path(Path(data).expanduser(), settings, reading, checking, set(), holdout)
-    if reading.layout or reading.columns or reading.drop or reading.encoding or reading.splits or reading.root:
+    if any(getattr(reading, option) for option in _OPTIONS_FOR_PATHS):
         raise DaermError(f"{data} is read as it was added. To read it another way, give its path, or add it again.")
     if data == digits.NAME:
         return digits.rotated_digits(settings)
@@ -152,26 +152,40 @@ def _open_path(
     needs_domain = checking is None or not checking.is_for_scoring
     if path.suffix.lower() == ".npz" and len(files) == 1:
         dataset = read_arrays(files[0], settings, reading, needs_domain)
-    elif path.is_dir():
+    elif _is_image_folder(path):
         listing, reading = read_domain_tree(path.absolute(), reading)
         dataset = dataset_of_readable(listing.without(skipped), settings, checking)
-    elif is_feature_table(files[0], reading):
-        from .readers.tables import read_feature_tables  # pandas is slow to import.
-
-        known = checking.columns if checking else None
-        skips_unlabelled = checking is not None and checking.skips_unlabelled
-        dataset = read_feature_tables(files, settings, reading, needs_domain, known, skips_unlabelled)
     else:
-        refuse_drop(path, reading)
-        listing = read_tables(files, reading, needs_domain)
-        if checking is not None:
-            refuse_misplaced(listing.paths, listing.files[0], reading)
-        dataset = dataset_of_readable(listing.without(skipped), settings, checking)
+        dataset = _dataset_of_tables(files, settings, reading, checking, skipped)
 
     dataset = dataclasses.replace(dataset, reading=reading)
     if reading.skip_small_domains:
         return without_small_domains(dataset, holdout)
     return dataset
+
+
+def _dataset_of_tables(
+    files: list[Path], settings: Settings, reading: Reading, checking: Checking | None, skipped: set[str]
+) -> Dataset:
+    from .readers.frames import dataset_of_table  # pandas is slow to import.
+    from .readers.joining import read_tables
+    from .readers.manifest import listing_of
+
+    known = checking.columns if checking else None
+    table = read_tables(files, reading, checking is None or not checking.is_for_scoring, known)
+    if checking is not None and checking.skips_unlabelled:
+        table = table.with_a_label()
+    if not table.is_manifest:
+        return dataset_of_table(table, reading, known)
+    _refuse_options_of_features(files[0], reading)
+    listing = listing_of(table, reading)
+    if checking is not None:
+        refuse_misplaced(listing.paths, files[0], reading)
+    return dataset_of_readable(listing.without(skipped), settings, checking)
+
+
+def _is_image_folder(path: Path) -> bool:
+    return path.is_dir() and not is_parquet(path)
 
 
 def _files_at(path: Path) -> list[Path]:
@@ -188,24 +202,24 @@ def _files_at(path: Path) -> list[Path]:
 
 def refuse_options_of_other_forms(path: Path, reading: Reading) -> None:
     """Stop on an option that cannot apply to this form of DATA, and would otherwise be ignored."""
-    if reading.root and (path.is_dir() or path.suffix.lower() == ".npz"):
-        raise DaermError(f"--root is for the paths in a manifest or list, and {path} is neither. Leave it out.")
-    if path.is_dir() or path.suffix.lower() == ".npz":
-        refuse_drop(path, reading)
+    is_folder = _is_image_folder(path)
+    if is_folder or path.suffix.lower() == ".npz":
+        if reading.root:
+            raise DaermError(f"--root is for the paths in a manifest or list, and {path} is neither. Leave it out.")
+        _refuse_options_of_features(path, reading)
     options_for_files = reading.columns or reading.encoding
-    misplaced = options_for_files if path.is_dir() else reading.layout
+    misplaced = options_for_files if is_folder else reading.layout
     if misplaced:
         raise DaermError(
             f"--layout is for a folder, and --columns and --encoding are for a file. Check them and {path}."
         )
 
 
-def refuse_drop(path: Path, reading: Reading) -> None:
-    """Stop on --drop, for DATA that is no table of features."""
-    if reading.drop:
+def _refuse_options_of_features(path: Path, reading: Reading) -> None:
+    if reading.drop or reading.na_values:
         raise DaermError(
-            f"--drop is for a table of features, and {path} is not read as one. Leave it out. "
-            "If a table has a column such as `file` that names no images, drop that too."
+            f"{'--drop' if reading.drop else '--na_values'} is for a table of features, and {path} is not read as one. "
+            "Leave it out. If a table has a column such as `file` that names no images, drop that."
         )
 
 

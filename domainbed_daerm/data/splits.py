@@ -11,9 +11,10 @@ from ..core.errors import DaermError, choices_hint, few
 from ..core.progress import note
 from ..core.seeding import seed_of
 from .domains import Dataset, Domain
-from .names import TEST, TRAIN, VAL, tidy
+from .names import TEST, TRAIN, VAL, spelt_as_in, tidy
 
 HOLDOUT = 0.2
+_MOST_NAMED = 10
 _FIX_FOR_SMALL = "Add inputs, change --holdout_fraction, or pass --skip_small_domains."
 
 
@@ -113,9 +114,33 @@ def _shuffled_rows(size: int, trial_seed: int, env: int) -> np.ndarray:
     return np.random.RandomState(seed_of(trial_seed, env)).permutation(size)
 
 
-def _cut(rows: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:
+def _cut(rows: np.ndarray, fraction: float, subjects: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
     out_size = int(len(rows) * fraction)
-    return rows[out_size:], rows[:out_size]
+    if subjects is None or out_size == 0:
+        return rows[out_size:], rows[:out_size]
+    return cut_between_subjects(rows, subjects, out_size)
+
+
+def cut_between_subjects(rows: np.ndarray, subjects: np.ndarray, out_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `in` and `out` rows, with whole subjects on each side.
+
+    Parameters
+    ----------
+    rows
+        Some of a domain's row numbers, in random order.
+    subjects
+        The subject of each of the domain's rows.
+    out_size
+        The `out` split gets as nearly this many rows as it can, and leaves one subject at least.
+    """
+    _, places, sizes = np.unique(subjects[rows], return_inverse=True, return_counts=True)
+    # A subject is drawn where its first row is. Otherwise those with many rows would tend to come first.
+    first_rows = np.full(len(sizes), len(subjects))
+    np.minimum.at(first_rows, places, rows)
+    drawn = places[rows == first_rows[places]]
+    count = min(int(np.argmin(abs(np.cumsum(sizes[drawn]) - out_size))) + 1, len(drawn) - 1)
+    is_out = np.isin(places, drawn[:count])
+    return rows[~is_out], rows[is_out]
 
 
 def _in_and_out_rows(
@@ -123,14 +148,14 @@ def _in_and_out_rows(
 ) -> tuple[np.ndarray, np.ndarray]:
     rows = _shuffled_rows(len(domain), trial_seed, env)
     if domain.splits is None:
-        return _cut(rows, fraction)
+        return _cut(rows, fraction, domain.subjects)
 
     if role != TEST:  # Test rows neither train nor select a model.
         rows = rows[domain.splits[rows] != TEST]
     splits = domain.splits[rows]
     is_in_last_split = splits == splits.max(initial=TRAIN)
     if is_in_last_split.all():
-        return _cut(rows, fraction)
+        return _cut(rows, fraction, domain.subjects)
 
     last = rows[is_in_last_split]
     earlier = rows[~is_in_last_split]
@@ -142,8 +167,10 @@ def _in_and_out_rows(
 
 def too_small(domains: list[Domain]) -> str:
     """The sentence that names domains that cannot be split."""
-    named = ", ".join(f"{domain.name!r} ({len(domain)})" for domain in domains)
-    return f"{len(domains)} domains have so few inputs that it leaves one of their splits empty: {named}."
+    named = ", ".join(f"{domain.name!r} ({len(domain)})" for domain in domains[:_MOST_NAMED])
+    more = f", and {len(domains) - _MOST_NAMED} more" if len(domains) > _MOST_NAMED else ""
+    units = "inputs" if domains[0].subjects is None else "inputs or subjects"
+    return f"{len(domains)} domains have so few {units} that it leaves one of their splits empty: {named}{more}."
 
 
 def small_domains(dataset: Dataset, fraction: float) -> list[Domain]:
@@ -185,7 +212,8 @@ def _find(text: str, names: list[str]) -> list[int]:
         prefix = ""
         wanted = text
 
-    by_name = [names.index(wanted)] if prefix != "index" and wanted in names else []
+    name = wanted if prefix == "index" else spelt_as_in(names, [wanted])[0]
+    by_name = [names.index(name)] if prefix != "index" and name in names else []
     by_index = _indices_in(wanted, len(names)) if prefix != "name" else []
     if by_name and by_index and by_name != by_index:
         raise DaermError(f"{wanted} is one domain's name and another's index. Write name:{wanted} or index:{wanted}.")

@@ -1,21 +1,24 @@
 """Decides whether vectors need standardising, and fits their `ColumnTransform` to the training rows."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from ..core.errors import DaermError, warn
 from ..settings.declared import Settings
 from ..settings.reading import warn_of_kept_reading
+from .checks.believed import cell_doubts, column_doubts, warn_by_site
 from .column_transform import ColumnLayer, ColumnTransform, TransformedInputs
 from .columns import Columns
 from .domains import Dataset, Domain
 from .inputs import in_batches
+from .limits import Limits, UsualColumns
 from .straightening import Straightening
 
 _MOST_VALUES = 10_000_000  # Means and deviations come from an even sample of about this many values,
 _FEWEST_ROWS = 20_000  # or of this many rows if that is more.
+_JUDGED_ROWS = 5000  # of a domain show its limits
 _MOST_KEPT_VALUES = 20_000_000  # Data up to this size is transformed once, and not for each batch.
 
 # The limits of a sound scale. DINOv2's features have a size of 2.4, and vectors of unit length about 0.03.
@@ -27,8 +30,10 @@ _LARGEST_RATIO = 20  # between the spreads of wide and narrow columns
 _ODD_COLUMNS = 0.02  # Learnt features have a few dead or outsized columns, so this share is passed over at each end.
 
 
-def standardized(dataset: Dataset, training: Sequence[Domain], settings: Settings) -> Dataset:
-    """The dataset as the network is to see it. Images, and arrays that keep their scale, come back as they are.
+def standardized(
+    dataset: Dataset, training: Sequence[Domain], settings: Settings, supports: Sequence[Domain] = ()
+) -> Dataset:
+    """The dataset as the network is to see it. Images, and arrays that need nothing, come back as they are.
 
     Parameters
     ----------
@@ -37,31 +42,54 @@ def standardized(dataset: Dataset, training: Sequence[Domain], settings: Setting
     training
         The rows to fit to. No other row has any effect on the result's `transform`.
     settings
-        `standardize` and `table_network` decide.
+        `standardize`, `screen_columns` and `table_network` decide.
+    supports
+        For held-out domains, the rows by which their columns are judged. By default those are all their rows.
     """
     if len(dataset.input_shape) != 1:
         if settings.standardize:
             warn("`standardize` is for vectors, so these images keep their scale.")
         return dataset
-    transform = _fitted(dataset, training, settings)
+    transform, training_limits = _fitted(dataset, training, settings)
     if transform is None:
         return dataset
     if transform.network_shape == (0,):
-        raise DaermError("Every feature is missing in the training domains. Fill some in, or hold out others.")
-    return transformed(dataset, transform)
+        raise DaermError("No feature varies in the training domains. Fill some in, or hold out others.")
+    return transformed(dataset, transform, supports, training_limits)
 
 
-def transformed(dataset: Dataset, transform: ColumnTransform) -> Dataset:
-    """The dataset as it was read, with its rows passed through a transform that was fitted to some of them."""
+def transformed(
+    dataset: Dataset,
+    transform: ColumnTransform,
+    supports: Sequence[Domain] = (),
+    known_limits: Mapping[str, Limits] | None = None,
+) -> Dataset:
+    """The dataset as it was read, with its rows passed through a transform that was fitted to some of them.
+
+    A domain has its `known_limits`, or else those that its rows among the `supports` show, or else all its rows.
+    """
     names = dataset.columns.names if dataset.columns else None
     fitted_names = transform.columns.names if transform.columns else None
     if names != fitted_names or dataset.input_shape != transform.raw_shape:
         raise DaermError("This data has other columns than the model was trained on. Give the data of its run.")
-    layer = ColumnLayer(transform, coded_as=dataset.columns)
+    shared_layer = ColumnLayer(transform, coded_as=dataset.columns)
     is_small = dataset.size * transform.network_shape[0] <= _MOST_KEPT_VALUES
-    domains = [
-        dataclasses.replace(raw, inputs=TransformedInputs(raw.inputs, layer, is_small)) for raw in dataset.domains
-    ]
+    support_of = {support.name: support for support in supports}
+    domains = []
+    doubts: dict[str | None, list[str]] = {}
+    for raw in dataset.domains:
+        layer = shared_layer
+        if transform.usual:
+            numbers = _numbers(raw, transform.number_places, len(raw) // _JUDGED_ROWS + 1)
+            limits = (known_limits or {}).get(raw.name)
+            if limits is None:
+                support = support_of.get(raw.name, raw)
+                stride = len(support) // _JUDGED_ROWS + 1
+                limits = transform.usual.limits_for(_numbers(support, transform.number_places, stride))
+            doubts[raw.name] = column_doubts(transform, limits, numbers) + cell_doubts(transform, limits, numbers)
+            layer = shared_layer.at_site(limits)
+        domains.append(dataclasses.replace(raw, inputs=TransformedInputs(raw.inputs, layer, is_small)))
+    warn_by_site(doubts)
     return dataclasses.replace(dataset, domains=domains, input_shape=transform.network_shape, transform=transform)
 
 
@@ -74,7 +102,10 @@ def described_transform(transform: ColumnTransform) -> str:
     return "The numbers are standardised by the training domains' means and deviations; see the setting `standardize`."
 
 
-def _fitted(dataset: Dataset, training: Sequence[Domain], settings: Settings) -> ColumnTransform | None:
+def _fitted(
+    dataset: Dataset, training: Sequence[Domain], settings: Settings
+) -> tuple[ColumnTransform | None, dict[str, Limits]]:
+    """The transform, if there is to be one, and the limits of each training domain."""
     columns = dataset.columns
     standardize = settings.standardize
     straightens = settings.table_network and standardize is None
@@ -82,31 +113,47 @@ def _fitted(dataset: Dataset, training: Sequence[Domain], settings: Settings) ->
         standardize = True
     comes_from_images = dataset.preprocessing is not None
     if columns is None and (standardize is False or (standardize is None and comes_from_images)):
-        return None
+        return None, {}
 
-    numbers = _sample(training, dataset.input_shape[0])
-    if columns is not None and columns.categories:
-        numbers = numbers[:, columns.number_places]
+    places = np.array(columns.number_places if columns else range(dataset.input_shape[0]), dtype=np.int64)
+    most_rows = max(_MOST_VALUES // dataset.input_shape[0], _FEWEST_ROWS)
+    stride = sum(map(len, training)) // most_rows + 1
+    sites = [_numbers(domain, places, stride) for domain in training]
+    usual = None
+    limits: list[Limits] = []
+    if settings.screen_columns and not comes_from_images:
+        usual, limits = UsualColumns.of(sites)
+        sites = [own.applied(numbers) for own, numbers in zip(limits, sites)]
+    numbers = np.concatenate(sites)
+
     means, deviations = _moments(numbers)
     if standardize is None:
         standardize = needs_standardizing(numbers, means, deviations)
         if standardize and dataset.reading.keep_scale:
             warn_of_kept_reading("These vectors are on a scale that trains badly, and `standardize` is not set.")
             standardize = False
-    if columns is None and not standardize:
-        return None
-    known_columns = _with_known_categories(columns, training) if columns else None
+    has_constant_column = usual is not None and usual.never_varied.any()
+    if columns is None and not standardize and not has_constant_column:
+        return None, {}
+    if columns is not None:
+        columns = _with_known_categories(columns, training)
+        if usual is not None:
+            columns = _without_constants(columns, places[usual.never_varied], training)
     straightening = None
     if straightens:
         scores = np.nan_to_num((numbers - means) / np.where(deviations > 0, deviations, np.inf))
-        straightening = Straightening.of(scores)
-    return ColumnTransform(_rounded(means), _rounded(deviations) if standardize else None, known_columns, straightening)
+        # The mean of a skewed column is no typical value, and so a poor stand-in for a missing cell.
+        straightening, origins = Straightening.of(scores).centred()
+        means = means + origins * deviations
+    scales = _rounded(deviations) if standardize else None
+    transform = ColumnTransform(_rounded(means), scales, columns, straightening, usual)
+    return transform, {domain.name: own for domain, own in zip(training, limits)}
 
 
-def _sample(training: Sequence[Domain], width: int) -> np.ndarray:
-    most_rows = max(_MOST_VALUES // width, _FEWEST_ROWS)
-    stride = sum(map(len, training)) // most_rows + 1
-    return np.concatenate([domain.inputs.load(np.arange(0, len(domain), stride)).numpy() for domain in training])
+def _numbers(domain: Domain, places: np.ndarray, stride: int) -> np.ndarray:
+    """The cells at these places of every `stride`th row."""
+    rows = domain.inputs.load(np.arange(0, len(domain), stride)).numpy()
+    return rows if rows.shape[1] == len(places) else rows[:, places]
 
 
 def _moments(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -154,6 +201,18 @@ def _with_known_categories(columns: Columns, training: Sequence[Domain]) -> Colu
     for name, categories in columns.categories.items():
         known[name] = [category for code, category in enumerate(categories) if code in seen_codes[name]]
     return dataclasses.replace(columns, categories=known)
+
+
+def _without_constants(columns: Columns, constant_places: np.ndarray, training: Sequence[Domain]) -> Columns:
+    """With the columns that never varied marked as `unused`. An indicator that was always set would act as a bias."""
+    single = [columns.names.index(name) for name, categories in columns.categories.items() if len(categories) == 1]
+    is_constant = np.ones(len(single), dtype=bool)
+    for rows in _blocks(training) if single else ():
+        is_constant &= ~np.isnan(rows[:, single]).any(0)
+    texts = [columns.names[place] for place, constant in zip(single, is_constant) if constant]
+    texts += [name for name, categories in columns.categories.items() if not categories]
+    unused = [*(columns.names[place] for place in constant_places.tolist()), *texts]
+    return dataclasses.replace(columns, categories=columns.categories | {name: [] for name in texts}, unused=unused)
 
 
 def _blocks(domains: Sequence[Domain]) -> Iterator[np.ndarray]:

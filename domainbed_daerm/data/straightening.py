@@ -5,6 +5,7 @@ That is linear near the pivot and logarithmic far from it. So it spreads out cou
 wild cell. Unlike a rank, it needs only four numbers for each column, and tells apart values beyond the training range.
 """
 
+import dataclasses
 import itertools
 from dataclasses import dataclass
 
@@ -55,6 +56,11 @@ class Straightening:
         gains = 1 / np.maximum(bent.std(0), 1e-3)
         levels = -gains * bent.mean(0)
         return cls(*(numbers.round(6).tolist() for numbers in (pivots, widths, gains, levels)))
+
+    def centred(self) -> tuple["Straightening", np.ndarray]:
+        """The same transform for columns whose 0 has been moved to where it gives 0, and how far that is."""
+        origins = np.array(self.pivots) + self.widths * np.sinh(-np.array(self.levels) / self.gains)
+        return dataclasses.replace(self, pivots=(self.pivots - origins).round(6).tolist()), origins
 
 
 class StraighteningLayer(nn.Module):

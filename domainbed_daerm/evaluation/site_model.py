@@ -4,13 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from ..core.devices import device_of
+from ..core.errors import DaermError, warn
 from ..data.intake import Intake
+from ..data.sites import Unlabelled
 from ..method.prototypes import Prototype
 from ..settings.declared import Settings
-from .predicting import probabilities_of
 
 
 class SiteModel(nn.Module):
@@ -21,7 +23,7 @@ class SiteModel(nn.Module):
     network : callable
         Maps a batch, in the units of the training data, to logits.
     intake, settings, labels
-        Those of the model.
+        Those of the model. The intake has the site's limits.
     summary : str
         What adapting found, in words.
     prototype : Prototype or None
@@ -70,5 +72,17 @@ class SiteModel(nn.Module):
         from ..data.in_memory import of_one_site  # pandas is slow to import.
 
         inputs = of_one_site(x, self.intake, self.settings)
-        device = device_of(self)
-        return probabilities_of(inputs, inputs, lambda *_: self, lambda rows, bar: self.intake.read(rows, device, bar))
+        return self.probabilities_of(inputs, np.arange(len(inputs.names)), warn)
+
+    @torch.no_grad()
+    def probabilities_of(self, inputs: Unlabelled, rows: np.ndarray, doubt: Callable[[str], None]) -> np.ndarray:
+        """`predict_proba` for these rows of inputs that have been opened. `doubt` is told of any wild cells."""
+        own = inputs.inputs.take(rows)
+        if self.intake.has_limits:
+            for sentence in self.intake.wild_cells(own.read(np.arange(len(own))), lambda row: inputs.names[rows[row]]):
+                doubt(sentence)
+        batches = self.intake.read(own, device_of(self), "Predicting")
+        probabilities = torch.cat([self(x).cpu().double().softmax(1) for x in batches]).numpy()
+        if not np.isfinite(probabilities).all():
+            raise DaermError("Some predictions are NaN. Check that the inputs are scaled as in training.")
+        return probabilities

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 # A narrow table can afford more bins. These are the most columns for each number of bins.
 _MOST_COLUMNS_BY_BINS = {8: 45, 3: 130}
 _BINNED_RANGE = 2.0  # the bins lie evenly between minus and plus this
-_COLUMNS_TO_SPARE = 40  # of more columns than this, training drops some
+_COLUMNS_TO_SPARE = 40  # with more columns than this, none is needed, and plain dropout serves
 
 
 class TableNetwork(nn.Module):
@@ -23,7 +23,7 @@ class TableNetwork(nn.Module):
     depth : int
         The number of layers, of which the last is the head that follows this network.
     dropout : float
-        The share of the first layer's units that training drops. Of a wide table's columns it drops half that share.
+        The share of the first layer's units that training drops. Of the inputs it drops half that share.
     """
 
     edges: Tensor
@@ -33,6 +33,7 @@ class TableNetwork(nn.Module):
         self.n_outputs = width
         self.dropout = dropout
         self.input_dropout = dropout / 2 if size > _COLUMNS_TO_SPARE else 0.0
+        self.missing_share = dropout / 2 - self.input_dropout
         bins = max((bins for bins, most in _MOST_COLUMNS_BY_BINS.items() if size <= most), default=0)
         self.bins_per_unit = bins / (2 * _BINNED_RANGE)
         self.register_buffer("edges", torch.linspace(-_BINNED_RANGE, _BINNED_RANGE, bins + 1)[:-1].clone())
@@ -41,6 +42,9 @@ class TableNetwork(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """From (rows, size) to (rows, width)."""
+        if self.training and self.missing_share:
+            # A missing cell is 0. So the network learns to do without a column, as it must where a site lacks it.
+            x = x * torch.rand_like(x).ge_(self.missing_share)
         filled_bins = ((x[:, :, None] - self.edges) * self.bins_per_unit).clamp(0, 1) - 0.5
         inputs = self._thinned(torch.cat([x, filled_bins.flatten(1)], 1), self.input_dropout)
         units = self._thinned(self.input(inputs).relu(), self.dropout)

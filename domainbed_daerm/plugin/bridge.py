@@ -25,6 +25,7 @@ from ..core.errors import DaermError, warn
 from ..core.processes import WORKERS_VARIABLE
 from ..core.seeding import seeded
 from ..data.inputs import BATCH
+from ..data.splits import cut_between_subjects
 from ..method.algorithms.daerm import DAERM
 from ..method.steps import Minibatches
 from ..settings.declared import DECLARED
@@ -117,6 +118,11 @@ def _wrap(owner: Any, name: str, needed: list[str], wrapper: Callable[[Call, Arg
 def _on_split(call: Call, arguments: Arguments) -> Any:
     whole = arguments["dataset"]
     parts = call()
+    subjects = getattr(whole, "daerm_subjects", None)
+    if subjects is not None:
+        out_split, in_split = parts
+        rows = np.array(out_split.keys + in_split.keys)
+        in_split.keys, out_split.keys = (part.tolist() for part in cut_between_subjects(rows, subjects, len(out_split)))
     # A test domain's `in` split is divided again, and its parts stay in the same environment.
     environment = getattr(whole, "_daerm_environment", None) or Environment(whole, parts[0], parts[1])
     for part in parts:

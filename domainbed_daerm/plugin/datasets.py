@@ -124,6 +124,7 @@ class DomainView(torch.utils.data.Dataset):
         self.classes = dataset.classes
         self.preprocessing = dataset.preprocessing
         self.labels = domain.labels.tolist()
+        self.daerm_subjects = domain.subjects  # the bridge keeps each on one side of DomainBed's split
         self.augment = not is_test
         # DomainBed fetches items one at a time. Reading each anew would be most of a small network's step.
         self.rows = None

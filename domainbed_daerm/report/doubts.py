@@ -70,7 +70,7 @@ def doubts_about_gain(
     dataset: str, label: str, runs: Sequence[Run], baseline: str, baseline_runs: Sequence[Run]
 ) -> Iterator[Doubt]:
     """Whether a row and its baseline had the same data, task, network and budget."""
-    if not baseline_runs:
+    if not baseline_runs or runs[0].is_peer or baseline_runs[0].is_peer:
         return
     pair = f"{label} and its baseline {baseline} on {dataset}"
     differing = _unlike(runs[0], baseline_runs[0])

@@ -55,6 +55,7 @@ STOCK_SETTINGS = {
     "VREx": "vrex_lambda vrex_penalty_anneal_iters",
 }
 _ALL_STOCK_SETTINGS = frozenset(" ".join(STOCK_SETTINGS.values()).split())
+_OF_VECTORS = {"standardize", "screen_columns"}
 _WITH_MLP_DISCRIMINATOR = ("DANN", "CDANN", "ADRMX")
 
 # Of the adaptive algorithms' settings, these also act on the baselines of `daerm train`.
@@ -116,13 +117,13 @@ def _ignored_by_algorithm(run: Run) -> set[str]:
 def _ignored_by_network(run: Run) -> set[str]:
     of_unused_mlp = set() if run.algorithm in _WITH_MLP_DISCRIMINATOR else _OF_MLP
     if run.hparams.get("backbone"):
-        return {"vit", "standardize"} | _OF_VIT | _CHOOSE_RESNET | of_unused_mlp
+        return {"vit"} | _OF_VECTORS | _OF_VIT | _CHOOSE_RESNET | of_unused_mlp
     if _is_trained_from_scratch(run):
-        of_vectors = {"standardize"} if _has_small_images(run) else set()
+        of_vectors = _OF_VECTORS if _has_small_images(run) else set()
         return {"vit"} | _OF_VIT | _CHOOSE_RESNET | _OF_RESNET | of_vectors
     if run.hparams.get("vit"):
-        return {"standardize"} | _CHOOSE_RESNET | _OF_RESNET
-    return {"standardize"} | _OF_VIT
+        return _OF_VECTORS | _CHOOSE_RESNET | _OF_RESNET
+    return _OF_VECTORS | _OF_VIT
 
 
 def _has_small_images(run: Run) -> bool:

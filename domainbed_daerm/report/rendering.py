@@ -4,7 +4,7 @@ import csv
 import io
 import re
 
-from ..data.readers.text import as_cell
+from ..data.csv_writing import as_cell
 from .tables import Score, Table
 
 _MARKDOWN_SPECIALS = re.compile(r"([\\`*_\[\]<>|&~$])")

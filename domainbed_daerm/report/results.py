@@ -18,10 +18,7 @@ from .statistics import Gain, differences, mean_and_error
 from .tables import Score, Table
 from .variants import name_in
 
-_ONE_TRIAL = (
-    "An interval that is paired over domains rests on one trial. It shows how the domains differ, and not whether "
-    "other seeds would give the same gain."
-)
+_ONE_TRIAL = "A gain that rests on one trial has no interval, and cannot be told from noise."
 
 
 def algorithm_order(records: pd.DataFrame) -> list[str]:
@@ -100,10 +97,10 @@ def gain_table(selected: pd.DataFrame, method: str) -> Table:
         gain = Gain.of(paired)
         marked = bool(paired["marked"].any())
         bounds: list[Score | None] = [None, None]
-        if gain.count > 1:
+        if gain.trials > 1:
             bounds = [Score(gain.mean - gain.margin, None, marked), Score(gain.mean + gain.margin, None, marked)]
-            if gain.unit == "domains":
-                caveat = _ONE_TRIAL
+        else:
+            caveat = _ONE_TRIAL
         rows.append([dataset, algorithm, baseline, Score(gain.mean, None, marked), *bounds, gain.basis])
     header = ["Dataset", "Algorithm", "Baseline", "Gain", "95% from", "95% to", "Paired over"]
     metric = metric_in(selected).words

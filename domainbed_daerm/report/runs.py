@@ -62,6 +62,11 @@ class Run:
         """Whether DomainBed's train script made it, and not `daerm train`."""
         return "env_names" not in self.args
 
+    @property
+    def is_peer(self) -> bool:
+        """Whether it is of one of scikit-learn's classifiers, which has neither settings nor steps."""
+        return bool(self.args.get("is_peer"))
+
     @cached_property
     def given(self) -> dict[str, Any]:
         """Its --hparams."""

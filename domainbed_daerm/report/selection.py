@@ -139,6 +139,14 @@ def select(records: pd.DataFrame, method: Method) -> pd.DataFrame:
     return as_table(choices)
 
 
+def best_checkpoint(run: Run, env: int, baseline: str) -> Choice:
+    """What training-domain validation chooses from a single run, as a row of `select`'s table."""
+    winner = _winner([run], env, TRAINING_DOMAIN)
+    assert winner is not None
+    own_baseline = None if run.algorithm == baseline else baseline
+    return choice_of(winner, run.args["dataset"], run.algorithm, own_baseline, env, marked=False)
+
+
 def choice_of(winner: Candidate, dataset: str, algorithm: str, baseline: str | None, env: int, marked: bool) -> Choice:
     """The winner as a row of `select`'s table, with its score on the test domain `env`."""
     return Choice(

@@ -48,34 +48,29 @@ class Gain:
     Attributes
     ----------
     margin
-        Half the width of its 95% t interval, or NaN if `count` is 1.
-    count, unit
-        How many "trials" or "domains" the interval is over.
+        Half the width of its 95% t interval, or NaN if there is one trial.
+    trials
+        How many it is paired over.
     """
 
     mean: float
     margin: float
-    count: int
-    unit: str
+    trials: int
 
     @property
     def basis(self) -> str:
         """What it is paired over, in words, such as "3 trials"."""
-        unit = self.unit if self.count > 1 else self.unit.removesuffix("s")
-        return f"{self.count} {unit}"
+        return f"{self.trials} trials" if self.trials > 1 else "1 trial"
 
     @classmethod
     def of(cls, paired: pd.DataFrame) -> "Gain":
         """From a table with `trial`, `env` and `gain`.
 
-        Trials are the independent repeats. With one, the interval can only say how much the domains differ.
+        Trials are the independent repeats. The domains of one trial share their seeds, and so say nothing of noise.
         """
         table = paired.pivot(index="trial", columns="env", values="gain")
         complete_trials = table.dropna()  # a trial that lacks a domain has a mean of something else
-        if len(complete_trials) > 1:
-            values = complete_trials.mean(axis=1).to_numpy(float)
-            unit = "trials"
-        else:
-            values = table.mean(axis=0).to_numpy(float)
-            unit = "domains"
-        return cls(float(values.mean()), margin_of(values), len(values), unit)
+        if len(complete_trials) < 2:
+            return cls(float(table.mean(axis=0).mean()), np.nan, 1)
+        values = complete_trials.mean(axis=1).to_numpy(float)
+        return cls(float(values.mean()), margin_of(values), len(values))

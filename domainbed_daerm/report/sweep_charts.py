@@ -57,12 +57,7 @@ def gain_chart(selected: pd.DataFrame, dataset: str, domains: list[str], colours
         series.append(_Series(label, heights, whiskers, paired["marked"].any()))
 
     baselines = " or ".join(all_paired["baseline"].unique())
-    if any(np.isfinite(each.whiskers[:-1]).any() for each in series):
-        intervals = "with 95% intervals"
-    elif any(np.isfinite(each.whiskers[-1]) for each in series):
-        intervals = "in one trial; Avg has a 95% interval"
-    else:
-        intervals = "in one trial"
+    intervals = "with 95% intervals" if any(np.isfinite(each.whiskers).any() for each in series) else "in one trial"
     return _bars(series, f"{dataset}: gain over {baselines}", f"points, {intervals}", domains, colours)
 
 

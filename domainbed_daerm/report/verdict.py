@@ -1,5 +1,7 @@
 """A comparison's tables, and the sentence that says whether its gain is beyond noise."""
 
+import dataclasses
+
 import pandas as pd
 
 from ..core.errors import few
@@ -12,6 +14,8 @@ from .selection import TRAINING_DOMAIN, metric_in, rescored
 from .statistics import Gain, differences
 from .sweep import Sweep
 from .tables import Table
+
+_MOST_COLUMNS = 16
 
 
 def summary_tables(sweep: Sweep, selected: pd.DataFrame) -> list[Table]:
@@ -26,16 +30,31 @@ def summary_tables(sweep: Sweep, selected: pd.DataFrame) -> list[Table]:
 
 
 def conclusion(sweep: Sweep, selected: pd.DataFrame) -> str:
-    """Those tables as text, and then a sentence on each algorithm that has a baseline."""
-    lines = [render(summary_tables(sweep, selected), "text")]
-    lines += _sentences(selected)
-    if accuracy_flatters(selected):
-        lines.append("The classes are far from even, so the accuracy may mislead. With the same checkpoints:")
-        lines += _sentences(rescored(selected, BALANCED))
-        lines.append("To select and to judge by that, pass --metric balanced, or else --metric auroc.")
+    """Those tables as text, and then the `verdict`."""
+    tables = summary_tables(sweep, selected)
+    lines = [
+        render([_without_domains(table) if len(table.header) > _MOST_COLUMNS else table for table in tables], "text")
+    ]
+    lines += verdict(selected)
     if metric_in(sweep.records) == AUROC:
         lines += _domains_without_auroc(sweep)
     return "\n".join(lines)
+
+
+def verdict(selected: pd.DataFrame) -> list[str]:
+    """A sentence on each algorithm that has a baseline, and one on the best peer."""
+    lines = _sentences(selected)
+    if accuracy_flatters(selected):
+        lines.append("The classes are far from even, so the accuracy may mislead. With the same checkpoints:")
+        lines += _sentences(rescored(selected, BALANCED))
+        lines.append("To select and to judge by that, set the metric to balanced, or else to auroc.")
+    return lines
+
+
+def _without_domains(table: Table) -> Table:
+    legend = f"{table.legend} `daerm report` has each domain."
+    rows = [[row[0], row[-1]] for row in table.rows]
+    return dataclasses.replace(table, header=[table.header[0], table.header[-1]], rows=rows, legend=legend)
 
 
 def _domains_without_auroc(sweep: Sweep) -> list[str]:
@@ -46,8 +65,18 @@ def _domains_without_auroc(sweep: Sweep) -> list[str]:
 
 
 def _sentences(selected: pd.DataFrame) -> list[str]:
-    by_pair = differences(selected).groupby(["dataset", "algorithm", "baseline"])
-    return [_sentence(algorithm, baseline, paired) for (_, algorithm, baseline), paired in by_pair]
+    is_peer = pd.Series([run.is_peer for run in selected["run"]], selected.index, dtype=bool)
+    by_pair = differences(selected[~is_peer]).groupby(["dataset", "algorithm", "baseline"])
+    sentences = [_sentence(algorithm, baseline, paired) for (_, algorithm, baseline), paired in by_pair]
+    if not is_peer.any():
+        return sentences
+
+    best_peer, best_own = (selected[rows].groupby("algorithm")["test"].mean().idxmax() for rows in (is_peer, ~is_peer))
+    paired = differences(selected.assign(baseline=best_peer))
+    paired = paired[paired["algorithm"] == best_own]
+    if Gain.of(paired).mean >= 0:
+        return [*sentences, f"The best peer is {best_peer}. {_sentence(best_own, best_peer, paired)}"]
+    return [*sentences, f"A peer wins. {_sentence(best_peer, best_own, paired.assign(gain=-paired['gain']))}"]
 
 
 def _sentence(algorithm: str, baseline: str, paired: pd.DataFrame) -> str:
@@ -60,11 +89,11 @@ def _sentence(algorithm: str, baseline: str, paired: pd.DataFrame) -> str:
         f"{algorithm} scores {abs(gain.mean):.1f} {unit} {side} {baseline} on unseen domains, "
         f"and is ahead on {(by_domain > 0).sum()} of {len(by_domain)}"
     )
-    if gain.count == 1:
-        return f"{finding}; one result cannot be told from noise, so more --n_trials would be needed to be sure."
+    if gain.trials == 1:
+        return f"{finding}; one trial cannot be told from noise, so more trials would be needed to be sure."
     if abs(gain.mean) > gain.margin:
-        verdict = "beyond noise"
+        judgement = "beyond noise"
     else:
-        verdict = "within the noise, so more --n_trials would be needed to be sure"
+        judgement = "within the noise, so more trials would be needed to be sure"
     interval = f"{gain.mean - gain.margin:.1f} to {gain.mean + gain.margin:.1f}"
-    return f"{finding}; that is {verdict} (95% interval {interval}, over {gain.basis})."
+    return f"{finding}; that is {judgement} (95% interval {interval}, over {gain.basis})."

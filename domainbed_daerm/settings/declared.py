@@ -176,6 +176,9 @@ class Settings:
     standardize: bool | None = _any_job(
         None, "Give each column of vectors mean 0 and deviation 1. With null, that depends on network and data."
     )
+    screen_columns: bool = _any_job(
+        True, "Count a table's wild cells, codes and columns in another unit as missing, and name them."
+    )
     table_network: bool = _any_job(False, "Give vectors our network for tables, in place of DomainBed's MLP.")
     digits_as_images: bool = _any_job(False, "Give RotatedDigits as 28x28 images, and not as vectors.")
     eval_train_points: int | None = _any_job(

@@ -10,7 +10,7 @@ from .validation import declarations, declare
 
 SPLITS = ("train", "val", "test")
 LEVELS = ("domain", "split", "class", "*")
-_COLUMN_ROLES = ("path", "label", "labels", "domain", "split", "is_train")
+_COLUMN_ROLES = ("path", "label", "labels", "domain", "subject", "split", "is_train")
 
 
 def levels_of(layout: str) -> list[str]:
@@ -30,6 +30,8 @@ class Reading:
         Pairs of a role and the column or array that plays it.
     drop
         The columns of a table that are no features, with commas between them.
+    na_values
+        What else stands for a missing cell in a table's features, with commas between. `COLUMN=VALUE` is for one.
     encoding
         That of a manifest, list or table that is not Unicode.
     splits
@@ -46,17 +48,20 @@ class Reading:
         Pass over a `split` column or array.
     keep_number_spellings
         Take `1` and `1.0` for two names.
+    keep_letter_cases
+        Take `North` and `north` for two names.
     bands_come_first
         Never take a last axis of more than four entries for the channels.
     keep_scale
         Standardise vectors only if the setting `standardize` is true.
 
-    The last five have no flag. They let an added dataset keep the reading that its results were made with.
+    The last six have no flag. They let an added dataset keep the reading that its results were made with.
     """
 
     layout: str | None = declare(None, "Such as domain/split/class.")
     columns: str | None = declare(None, "Such as path=filename,label=y,domain=location.")
     drop: str | None = declare(None, "Such as id,date.")
+    na_values: str | None = declare(None, "Such as -999,unknown,chol=0.")
     encoding: str | None = None
     splits: str | None = declare(None, "Such as 0=train,1=val,2=test.")
     root: str | None = declare(None, "The folder from which the paths of a manifest or list start.")
@@ -65,6 +70,7 @@ class Reading:
     assume_domain_class: bool = False
     ignore_split_column: bool = False
     keep_number_spellings: bool = False
+    keep_letter_cases: bool = False
     bands_come_first: bool = False
     keep_scale: bool = False
 
@@ -163,6 +169,18 @@ class Reading:
             b"a\0\0\0".decode(self.encoding or "utf-8", "ignore")
         except LookupError:
             raise DaermError(f"Unknown --encoding {self.encoding!r}. Use a name like cp1251 or shift_jis.") from None
+
+
+def na_values_of(option: str | None, names: Sequence[str]) -> dict[str, list[str]]:
+    """What the option `na_values` takes for missing in each of the columns with these `names`, if it takes anything."""
+    by_column: dict[str, list[str]] = {}
+    for item in _items(option):
+        column, equals, value = (part.strip() for part in item.rpartition("="))
+        if equals and column not in names:
+            raise DaermError(f"--na_values names {column!r}, which is no feature. {few(names, 30)} are.")
+        for name in [column] if equals else names:
+            by_column.setdefault(name, []).append(value)
+    return by_column
 
 
 def warn_of_kept_reading(message: str) -> None:

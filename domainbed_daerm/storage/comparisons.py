@@ -1,8 +1,8 @@
-"""The file in which `daerm compare` notes what the runs in its folder are made from."""
+"""The folder of `daerm compare`: the names of its runs, and the file that notes what they are made from."""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ from .atomic import write_text
 
 NAME = "comparison.json"
 VERSION = 2
-RUN_NAME = re.compile(r"(?P<algorithm>.+)-trial\d+-group\d+")
+RUN_NAME = re.compile(r"(?P<algorithm>.+)-trial\d+-(without-.+|group\d+)")
+_LONGEST_NAME = 40
 
 
 def write_description(folder: Path, description: Mapping[str, Any]) -> None:
@@ -35,6 +36,23 @@ def read_description(folder: Path) -> dict[str, Any]:
     if version > VERSION:
         raise DaermError(f"{path} has a format version from a later release. Upgrade domainbed-daerm.")
     return description
+
+
+def group_names(groups: Sequence[Sequence[int]], domains: Sequence[str]) -> dict[int, str]:
+    """By the index of each group's first domain, a name that any file system takes, and that tells the groups apart."""
+    names = {}
+    for first, *others in groups:
+        name = re.sub(r"[^\w-]+", "_", domains[first])[:_LONGEST_NAME]
+        names[first] = f"{name}-and-{len(others)}-more" if others else name
+    if len({name.casefold() for name in names.values()}) < len(names):
+        return {first: f"{first}-{name}" for first, name in names.items()}
+    return names
+
+
+def run_folder(folder: Path, method: str, trial: int, first_env: int, group_name: str) -> Path:
+    """The folder of one run. One that an earlier release made is named by the index of its group's first domain."""
+    numbered = folder / f"{method}-trial{trial}-group{first_env}"
+    return numbered if numbered.exists() else folder / f"{method}-trial{trial}-without-{group_name}"
 
 
 def runs_in(folder: Path) -> dict[Path, str]:

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections import Counter
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -42,7 +43,7 @@ class CheckpointScorer:
         self.splits = splits
         self.with_auroc = metric == AUROC.name or algorithm.num_classes == 2
         self.supports = [self._support(env, feed) for env in range(len(splits.ins))]
-        self.scored = self._scored_splits()
+        self.scored = scored_splits(splits, algorithm.settings.eval_train_points)
         self.feed = dataclasses.replace(
             feed,
             sources=[split.inputs for split in self.scored.values()],
@@ -55,19 +56,7 @@ class CheckpointScorer:
         with seeded(0, self.feed.device):  # a user's adapter may draw random numbers
             scores = self._score_all()
         self.algorithm.train()
-
-        metrics = _METRICS | {AUROC.ending: AUROC.name} if self.with_auroc else _METRICS
-        record = {"imbalance": Scores.pooled(list(scores.values())).imbalance}
-        for ending, metric in metrics.items():
-            for (env, split), own in scores.items():
-                record[f"env{env}_{split}_{ending}"] = own.value(metric)
-            for group, names in self._groups().items():
-                members = [scores[name] for name in names]
-                combined = validation_score if group == "val" else mean_over_sites
-                record[f"{group}_{ending}"] = combined(members, metric)
-                record[f"{group}_pooled_{ending}"] = Scores.pooled(members).value(metric)
-        # JSON has no NaN.
-        return {key: None if math.isnan(value) else value for key, value in record.items()}
+        return record_of(scores, self.splits, self.with_auroc)
 
     def _support(self, env: int, feed: Feed) -> Support:
         """A training domain's comes from its `in` split. A held-out domain's comes from its `out` split."""
@@ -76,28 +65,6 @@ class CheckpointScorer:
         position = self.splits.train.index(env) if is_trained_on else None
         unlabelled = dataclasses.replace(feed, sources=[split.inputs], labels=())
         return unlabelled.support(0, self.algorithm.settings.proto_points, position)
-
-    def _scored_splits(self) -> dict[SplitName, Domain]:
-        scored = {}
-        for env, in_split in enumerate(self.splits.ins):
-            if env in self.splits.train:
-                in_split = in_split.take(np.arange(len(in_split))[: self.algorithm.settings.eval_train_points])
-            scored[env, "in"] = in_split
-            scored[env, "out"] = self.splits.outs[env]
-            if env in self.splits.tests:
-                scored[env, "test"] = self.splits.tests[env]
-        return scored
-
-    def _groups(self) -> dict[str, list[SplitName]]:
-        splits = self.splits
-        # Without validation domains, this is DomainBed's training-domain validation.
-        validation = [(env, "in") for env in splits.validation] or [(env, "out") for env in splits.train]
-        groups = {
-            "val": validation,
-            "test": [(env, "in") for env in splits.test],
-            "train_test": [(env, "test") for env in splits.tests],
-        }
-        return {group: names for group, names in groups.items() if names}
 
     def _score_all(self) -> dict[SplitName, Scores]:
         feed = self.feed
@@ -125,3 +92,44 @@ class CheckpointScorer:
                 for split, own in by_method["adapted"].items():
                     scores[env, split] = own
         return scores
+
+
+def scored_splits(splits: Splits, most_trained_rows: int | None) -> dict[SplitName, Domain]:
+    """All that a record scores. Of a training domain's `in` split, that is at most so many rows."""
+    scored = {}
+    trained_on = set(splits.train)
+    for env, in_split in enumerate(splits.ins):
+        scored[env, "in"] = (
+            in_split.take(np.arange(len(in_split))[:most_trained_rows]) if env in trained_on else in_split
+        )
+        scored[env, "out"] = splits.outs[env]
+        if env in splits.tests:
+            scored[env, "test"] = splits.tests[env]
+    return scored
+
+
+def record_of(scores: Mapping[SplitName, Scores], splits: Splits, with_auroc: bool) -> dict[str, float | None]:
+    """The scores of the `scored_splits` and of their groups, by their keys in a record. An undefined AUROC is None."""
+    metrics = _METRICS | {AUROC.ending: AUROC.name} if with_auroc else _METRICS
+    record = {"imbalance": Scores.pooled(list(scores.values())).imbalance}
+    for ending, metric in metrics.items():
+        for (env, split), own in scores.items():
+            record[f"env{env}_{split}_{ending}"] = own.value(metric)
+        for group, names in _groups(splits).items():
+            members = [scores[name] for name in names]
+            combined = validation_score if group == "val" else mean_over_sites
+            record[f"{group}_{ending}"] = combined(members, metric)
+            record[f"{group}_pooled_{ending}"] = Scores.pooled(members).value(metric)
+    # JSON has no NaN.
+    return {key: None if math.isnan(value) else value for key, value in record.items()}
+
+
+def _groups(splits: Splits) -> dict[str, list[SplitName]]:
+    # Without validation domains, this is DomainBed's training-domain validation.
+    validation = [(env, "in") for env in splits.validation] or [(env, "out") for env in splits.train]
+    groups = {
+        "val": validation,
+        "test": [(env, "in") for env in splits.test],
+        "train_test": [(env, "test") for env in splits.tests],
+    }
+    return {group: names for group, names in groups.items() if names}

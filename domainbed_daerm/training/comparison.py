@@ -1,119 +1,66 @@
-"""The runs of `daerm compare`: every algorithm, in every trial, with each group of domains held out in turn."""
+"""The runs of `daerm compare`, each in a folder of its own."""
 
 import dataclasses
+import json
 import os
 import shlex
 import shutil
-from dataclasses import dataclass
+import warnings
 from pathlib import Path
 
-from ..core.errors import DaermError, few, warn
-from ..core.progress import note
-from ..core.ranks import ALONE
-from ..data.checks.task import act_on, held_out_findings
-from ..data.names import TRAIN
-from ..data.sources import Checking, open_dataset
-from ..data.splits import Splits
+from ..core.errors import DaermError, warn
+from ..core.progress import note, progress
 from ..launchers.commands import Command
 from ..launchers.launching import launch
 from ..launchers.needs import MEDIUM_JOB, Needs, memory_with_backbone, pretraining_key
 from ..method.algorithms.registry import find_algorithm
 from ..networks.choice import DEFAULT_BACKBONE
-from ..settings.declared import DECLARED, data_settings
+from ..settings.declared import DECLARED
 from ..settings.job import Job
-from ..settings.reading import Reading
 from ..storage import comparisons
+from ..storage.atomic import write_text
 from ..storage.upgrades.runs import keeps_no_digests
 from ..storage.upgrades.settings import is_of_earlier_release
-from .preparation import Prepared, prepare
+from .holding_out import Fold, Plan
+from .peers import PEERS, peer_record
+from .preparation import prepare_on
 from .recipes import Recipe
 from .run_folder import differences
 from .runs import train
 
 
-@dataclass(frozen=True)
 class Comparison:
-    """A comparison whose data and settings have been checked.
+    """Carries out a plan in the `output_dir` of its shared job."""
 
-    Attributes
-    ----------
-    prepared
-        What all runs share: the data, and the job with the comparison's folder as its `output_dir`.
-    algorithms
-        ERM, and then those that are compared with it.
-    groups
-        The domains on which one run is scored, by their index.
-    untrainable
-        The domains that have no train rows. Every run holds them out, and they are scored as one group.
-    """
-
-    prepared: Prepared
-    algorithms: list[str]
-    trials: int
-    groups: list[list[int]]
-    untrainable: list[int]
-
-    @classmethod
-    def plan(cls, shared: Job, algorithms: list[str], trials: int, most_groups: int) -> "Comparison":
-        """Open the data and deal its domains into groups. Bad data and settings stop here, and not in every run."""
-        names = [find_algorithm(name).name for name in dict.fromkeys(["ERM", *algorithms])]
-        shared = dataclasses.replace(shared, algorithm=names[-1])
-        prepared = _prepared_for_checks(shared)
-        dataset = prepared.dataset
-        if len(dataset.domains) < 2 or most_groups < 2:
-            raise DaermError(
-                "A comparison needs two domains or more, and as many --groups: one to hold out, one to train on."
-            )
-
-        trainable = prepared.splits.train
-        untrainable = prepared.splits.test
-        groups = []
-        if len(trainable) > 1:
-            groups += [trainable[first::most_groups] for first in range(min(len(trainable), most_groups))]
-        if untrainable:
-            groups.append(untrainable)
-            shown = few([dataset.names[env] for env in untrainable])
-            note(f"There are no train rows in {shown}, so no run trains there. One run of each trial is scored there.")
-
-        comparison = cls(prepared, names, trials, groups, untrainable)
-        for group in groups:
-            splits = Splits.of(dataset, [], comparison.held_out_with(group), shared.holdout_fraction, 0)
-            findings = held_out_findings(dataset, splits)
-            act_on([(stops, message) for stops, message in findings if stops], dataset.reading)
-        return comparison
-
-    @property
-    def folder(self) -> Path:
-        """The folder that holds a subfolder for each run."""
-        return Path(self.prepared.job.output_dir)
-
-    def held_out_with(self, group: list[int]) -> list[int]:
-        """All domains that the run of this group does not train on."""
-        return sorted({*group, *self.untrainable})
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.prepared = plan.prepared
+        self.folder = Path(plan.prepared.job.output_dir)
+        self._group_names = comparisons.group_names(plan.groups, plan.dataset.names)
 
     def jobs(self) -> list[Job]:
-        """Every run. The algorithms of one trial and group share their seed and their splits, so they can be paired."""
-        jobs = []
-        for trial in range(self.trials):
-            for group in self.groups:
-                for algorithm in self.algorithms:
-                    job = dataclasses.replace(
-                        self.prepared.job,
-                        output_dir=str(self.folder.absolute() / f"{algorithm}-trial{trial}-group{group[0]}"),
-                        algorithm=algorithm,
-                        test_envs=_by_index(self.held_out_with(group)),
-                        seed=1000 * trial + group[0],
-                        trial_seed=trial,
-                    )
-                    jobs.append(job)
-        return jobs
+        """Every run of an algorithm."""
+        return [
+            dataclasses.replace(fold.job, algorithm=algorithm, output_dir=str(self._run_folder(algorithm, fold)))
+            for fold in self.plan.folds()
+            for algorithm in self.plan.algorithms
+        ]
+
+    def run_folders(self) -> list[Path]:
+        """Those of the algorithms and of the peers."""
+        methods = [*self.plan.algorithms, *self.plan.peers]
+        return [self._run_folder(method, fold) for fold in self.plan.folds() for method in methods]
+
+    def _run_folder(self, method: str, fold: Fold) -> Path:
+        first = fold.group[0]
+        return comparisons.run_folder(self.folder.absolute(), method, fold.trial, first, self._group_names[first])
 
     def claim_folder(self, overwrite: bool) -> None:
         """Note what the runs are made from. Raise if the folder holds runs that were made from something else."""
         if overwrite:
             self._discard_runs()
         stored = {} if overwrite else comparisons.read_description(self.folder)
-        description = self.prepared.description() | {"groups": self.groups}
+        description = self.prepared.description() | {"groups": self.plan.groups}
         del description["data"]  # the data may have moved, and its digest stands for it
         del description["algorithm"]  # a later command may add algorithms
         # Each algorithm resolves these in its own way, so its runs are checked for them.
@@ -148,6 +95,21 @@ class Comparison:
             raise DaermError(f"{len(left)} runs have not finished. Repeat this command when they have.")
         # A file may have been replaced while the runs were under way.
         self._refuse(self._differences_of_runs())
+        self._run_peers()
+
+    def _run_peers(self) -> None:
+        """They take seconds, so they run here."""
+        for fold in progress(self.plan.folds(), "Peers", show=bool(self.plan.peers)):
+            left = [peer for peer in self.plan.peers if not (self._run_folder(peer, fold) / "done").exists()]
+            if not left:
+                continue
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", UserWarning)  # the baseline's job has given them
+                prepared = prepare_on(self.plan.dataset, fold.job)
+            for peer in left:
+                folder = self._run_folder(peer, fold)
+                write_text(folder / "results.jsonl", json.dumps(peer_record(peer, prepared), sort_keys=True) + "\n")
+                write_text(folder / "done", "done")
 
     def command_for(self, job: Job) -> Command:
         """The shell command of one run, with what it needs."""
@@ -174,7 +136,8 @@ class Comparison:
 
     def _made_runs(self) -> list[tuple[str, Recipe]]:
         """The algorithm and the recipe of each run that has left results or a checkpoint."""
-        recipes = [(algorithm, Recipe.of_run(run)) for run, algorithm in comparisons.runs_in(self.folder).items()]
+        runs = comparisons.runs_in(self.folder).items()
+        recipes = [(algorithm, Recipe.of_run(run)) for run, algorithm in runs if algorithm not in PEERS]
         return [(algorithm, recipe) for algorithm, recipe in recipes if recipe is not None]
 
     def _differences_of_runs(self) -> list[str]:
@@ -182,7 +145,7 @@ class Comparison:
 
         An earlier release's other defaults do not count while no run is to be added beside its own.
         """
-        recipes = {algorithm: self._recipe(algorithm) for algorithm in self.algorithms}
+        recipes = {algorithm: self._recipe(algorithm) for algorithm in self.plan.algorithms}
         is_complete = not _unfinished(self.jobs())
         changed = []
         for algorithm, then in self._made_runs():
@@ -206,38 +169,6 @@ class Comparison:
         if (self.folder / comparisons.NAME).exists():
             for run in comparisons.runs_in(self.folder):
                 shutil.rmtree(run)
-
-
-def _prepared_for_checks(shared: Job) -> Prepared:
-    """The shared job with every domain trained on that can be, and the others as its test domains."""
-    job = dataclasses.replace(shared, device="cpu")  # the GPU is left to the runs
-    try:
-        prepared = prepare(job, ALONE, None)
-    except DaermError:
-        # Such domains are rare, so the data is opened again only after a refusal.
-        untrainable = _domains_without_train_rows(job)
-        if not untrainable:
-            raise
-        job = dataclasses.replace(job, test_envs=_by_index(untrainable))
-        prepared = prepare(job, ALONE, None, quiet=True)
-    return dataclasses.replace(prepared, job=dataclasses.replace(job, device=shared.device))
-
-
-def _domains_without_train_rows(job: Job) -> list[int]:
-    settings = data_settings(find_algorithm(job.algorithm).stated_defaults(True) | job.hparams)
-    checking = Checking(skip_unreadable=True) if job.skip_unreadable else None
-    dataset = open_dataset(job.data, settings, Reading.among(vars(job)), checking, job.holdout_fraction)
-    domains = dataset.domains
-    untrainable = [
-        env for env, domain in enumerate(domains) if domain.splits is not None and TRAIN not in domain.splits
-    ]
-    if len(untrainable) == len(domains):
-        raise DaermError("No domain has train rows, so there is nothing to train on. Check the data's splits.")
-    return untrainable
-
-
-def _by_index(envs: list[int]) -> list[str | int]:
-    return [f"index:{env}" for env in envs]
 
 
 def _unfinished(jobs: list[Job]) -> list[Job]:

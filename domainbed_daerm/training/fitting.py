@@ -10,22 +10,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core.devices import choose_device, repeatable_kernels
+from ..core.devices import repeatable_kernels
 from ..core.errors import DaermError, explaining_lack_of_memory
 from ..core.progress import progress_hidden, say
-from ..core.ranks import ALONE
 from ..data import in_memory
 from ..data.checks.summary import summary
+from ..data.domains import Dataset
 from ..data.sources import Checking, check
 from ..data.splits import without_small_domains
 from ..model import Model
 from ..settings.job import RECOMMENDED, Job
 from ..settings.reading import Reading
 from ..storage.home import throwaway_cache
-from .journal import Journal
-from .loop import Loop
+from .loop import train_in_memory
 from .outcome import outcome_in_words
-from .preparation import Prepared, prepare, prepare_on, settings_for_data
+from .preparation import open_for_job, prepare_on, settings_for_data
 
 _ONLY_FOR_FOLDERS = ("data", "output_dir", "overwrite", "save_every", "skip_model_save")
 _NOWHERE = "(in memory)"  # stands for a path that a job must state, and that is never used
@@ -42,6 +41,7 @@ def fit(
     hparams: Mapping[str, Any] | None = None,
     seed: int = 0,
     *,
+    subjects: Any = None,
     quiet: bool = False,
     **options: Any,
 ) -> Model:
@@ -69,11 +69,14 @@ def fit(
         Any of the settings in docs/settings.md.
     seed : int
         Seeds the weights and the batches.
+    subjects : array-like or str, optional
+        The subject of each row, such as its patient, or the column that has them. The rows of one subject then stay
+        on one side of every split.
     quiet : bool
         Whether to show nothing but warnings.
     **options
-        The other flags of `daerm train`, such as `metric="auroc"`, `test_envs=["north"]`, `drop=["id"]` or
-        `device="cpu"`.
+        The other flags of `daerm train`, such as `metric="auroc"`, `test_envs=["north"]`, `drop=["id"]`,
+        `na_values={"chol": 0}` or `device="cpu"`.
 
     Returns
     -------
@@ -93,47 +96,62 @@ def fit(
     True
     """
     given = {"algorithm": algorithm, "steps": steps, "hparams": hparams or {}, "seed": seed, **options}
-    with _flags_explained(), explaining_lack_of_memory():
-        job = _job_of(x, y, domains, given)
-        with throwaway_cache(), progress_hidden(quiet), repeatable_kernels(), torch.enable_grad():
-            if _is_data(x):
-                prepared = prepare(job, ALONE, None, quiet)
-                labels = None
-            else:
-                prepared, labels = _prepared_in_memory(x, y, domains, job, quiet)
-            journal = Journal()
-            log = Loop(prepared, choose_device(job.device), journal, quiet=quiet, shows_records=False).run()
-            assert journal.best_model is not None
-            model = Model(journal.best_model, labels)
+    with called_from_python("fit", quiet):
+        job, dataset, labels = job_and_data(x, y, domains, subjects, given, quiet)
+        stored, log = train_in_memory(prepare_on(dataset, job), quiet)
+        model = Model(stored, labels)
     if not quiet:
         say(_with_keywords(outcome_in_words(log.best)))
     return model
+
+
+def job_and_data(
+    x: Any, y: Any, domains: Any, subjects: Any, given: dict[str, Any], quiet: bool
+) -> tuple[Job, Dataset, np.ndarray | None]:
+    """The job that `fit`'s arguments describe, its checked data, and the caller's own label for each class."""
+    job = _job_of(x, {"label": y, "domain": domains, "subject": subjects}, given)
+    if _is_data(x):
+        return job, open_for_job(job, quiet=quiet), None
+    settings = settings_for_data(job)
+    dataset, labels = in_memory.labelled(x, y, domains, settings, Reading.among(dataclasses.asdict(job)), subjects)
+    if job.skip_small_domains:
+        dataset = without_small_domains(dataset, job.holdout_fraction)
+    check(dataset, settings, Checking(show=None if quiet else summary))
+    return job, dataset, labels
 
 
 def _is_data(x: Any) -> bool:
     return isinstance(x, (str, os.PathLike))
 
 
-def _job_of(x: Any, y: Any, domains: Any, given: dict[str, Any]) -> Job:
+def _job_of(x: Any, roles: dict[str, Any], given: dict[str, Any]) -> Job:
     options = _plain(given)
     for name in _ONLY_FOR_FOLDERS:
         if name in options:
-            raise DaermError(f"fit keeps no folder, so it has no option {name!r}. Keep the model with `model.save`.")
+            raise DaermError(f"No folder is kept, so there is no option {name!r}. Keep a model with `model.save`.")
     for name in _LISTS_OF_DOMAINS:
         if isinstance(options.get(name), (str, int)):
             options[name] = [options[name]]
-    if isinstance(options.get("drop"), list):
-        options["drop"] = ",".join(map(str, options["drop"]))
+    if isinstance(options.get("na_values"), dict):
+        by_column = options["na_values"].items()
+        options["na_values"] = [f"{name}={value}" for name, values in by_column for value in _as_list(values)]
+    for name in ("drop", "na_values"):
+        if options.get(name) is not None:
+            options[name] = ",".join(map(str, _as_list(options[name])))
     if not _is_data(x):
         return Job.read(options | {"data": _NOWHERE, "output_dir": _NOWHERE})
 
     pairs = [options["columns"]] if options.get("columns") else []
-    for role, column in (("label", y), ("domain", domains)):
+    for role, column in roles.items():
         if isinstance(column, str):
             pairs.append(f"{role}={column}")
         elif column is not None:
             raise DaermError(f"{x} holds its own {role}s. Leave them out of the call, or give the name of a column.")
     return Job.read(options | {"data": os.fspath(x), "output_dir": _NOWHERE, "columns": ",".join(pairs) or None})
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _plain(value: Any) -> Any:
@@ -147,25 +165,23 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _prepared_in_memory(x: Any, y: Any, domains: Any, job: Job, quiet: bool) -> tuple[Prepared, np.ndarray | None]:
-    settings = settings_for_data(job)
-    dataset, labels = in_memory.labelled(x, y, domains, settings, Reading.among(dataclasses.asdict(job)))
-    if job.skip_small_domains:
-        dataset = without_small_domains(dataset, job.holdout_fraction)
-    check(dataset, settings, Checking(show=None if quiet else summary))
-    return prepare_on(dataset, job), labels
-
-
 @contextmanager
-def _flags_explained() -> Iterator[None]:
-    """The checks speak of the flags of `daerm train`, which are keywords here."""
+def called_from_python(function: str, quiet: bool) -> Iterator[None]:
+    """Train in this block without leaving a file. The checks speak of flags, which are keywords of that function."""
     try:
-        yield
+        with (
+            explaining_lack_of_memory(),
+            throwaway_cache(),
+            progress_hidden(quiet),
+            repeatable_kernels(),
+            torch.enable_grad(),
+        ):
+            yield
     except DaermError as error:
-        flags = dict.fromkeys(_FLAG.findall(str(error)))
+        flags = _FLAG.findall(str(error).replace("--columns subject=", "--subjects "))
         if flags:
-            keywords = " and ".join(f"{flag}=..." for flag in flags)
-            error.args = (f"{error} (In Python, give fit {keywords})",)
+            keywords = " or ".join(f"{flag}=..." for flag in dict.fromkeys(flags))
+            error.args = (f"{error} (In Python, give {function} {keywords})",)
         raise
 
 

@@ -11,7 +11,6 @@ from ..core.progress import progress, say
 from ..core.ranks import ALONE, Ranks
 from ..core.seeding import seeded
 from ..data.column_transform import as_json
-from ..data.domains import Dataset
 from ..data.feeding.feed import Feed
 from ..data.inputs import typical_size
 from ..data.standardizing import described_transform
@@ -19,25 +18,20 @@ from ..method.algorithms.erm import ERM
 from ..method.driver import Driver
 from ..method.main_phase import main_steps
 from ..method.rehearsing import fit_calibrator
-from ..model import Model
 from ..networks.choice import described_network
-from ..settings.job import Job
 from ..settings.metrics import ACCURACY, METRICS, metrics_to_show
 from ..storage.models import StoredModel, predicting_part
 from .checkpoint_scores import CheckpointScorer
 from .journal import Journal, Log, Record
-from .preparation import Prepared, prepare_on
+from .preparation import Prepared
 
 
-def train_in_memory(dataset: Dataset, job: Job, quiet: bool = True) -> tuple[Model, Log]:
-    """The model that `daerm train` would save for this job on this dataset, and its records.
-
-    The job's `data` only names the dataset in the records, and its `output_dir` is not used.
-    """
+def train_in_memory(prepared: Prepared, quiet: bool = True) -> tuple[StoredModel, Log]:
+    """The model that `daerm train` would save for this job, and its records. The job's `output_dir` is not used."""
     journal = Journal()
-    log = Loop(prepare_on(dataset, job), choose_device(job.device), journal, quiet=quiet).run()
+    log = Loop(prepared, choose_device(prepared.job.device), journal, quiet=quiet, shows_records=False).run()
     assert journal.best_model is not None
-    return Model(journal.best_model), log
+    return journal.best_model, log
 
 
 class Loop:
@@ -190,6 +184,7 @@ class Loop:
             tensors=predicting_part(self.algorithm.state_dict()),
             input_size=self.input_size,
             transform=as_json(dataset.transform),
+            labels=dataset.classes if dataset.has_text_labels else None,
         )
 
     def _say(self, message: str) -> None:

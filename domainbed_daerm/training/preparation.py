@@ -143,6 +143,13 @@ def prepare(job: Job, ranks: Ranks, began_with: Mapping[str, Any] | None, quiet:
     quiet : bool
         Whether to leave out the summary of the data.
     """
+    return prepare_on(open_for_job(job, ranks, began_with, quiet), job, ranks, began_with)
+
+
+def open_for_job(
+    job: Job, ranks: Ranks = ALONE, began_with: Mapping[str, Any] | None = None, quiet: bool = False
+) -> Dataset:
+    """The job's data, checked. The parameters are those of `prepare`."""
     settings = settings_for_data(job, began_with)
     checks_all = job.check_all_images or job.skip_unreadable
     checking = Checking(
@@ -155,7 +162,7 @@ def prepare(job: Job, ranks: Ranks, began_with: Mapping[str, Any] | None, quiet:
     dataset = open_checked(job.data, settings, Reading.among(vars(job)), checking, job.holdout_fraction)
     if settings.image_size and dataset.input_shape[-1] != settings.image_size:
         warn("image_size resizes image files alone, so these arrays keep their size.")
-    return prepare_on(dataset, job, ranks, began_with)
+    return dataset
 
 
 def settings_for_data(job: Job, began_with: Mapping[str, Any] | None = None) -> Settings:
@@ -180,7 +187,8 @@ def prepare_on(
 
     hparams = _all_hparams(kind, job, _given_hparams(job, began_with), dataset.input_shape)
     settings = Settings.read(hparams)
-    dataset = standardized(dataset, [splits.ins[env] for env in splits.train], settings)
+    supports = [splits.outs[env] for env in validation + test]
+    dataset = standardized(dataset, [splits.ins[env] for env in splits.train], settings, supports)
     if dataset.transform:
         splits = Splits.of(dataset, validation, test, job.holdout_fraction, job.trial_seed)
     domains_per_step = min(settings.domains_per_step or len(splits.train), len(splits.train))

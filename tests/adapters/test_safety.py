@@ -27,7 +27,11 @@ def accuracy(adapted):
 
 
 @pytest.mark.parametrize("columns", [3, slice(None)], ids=["a cell", "a row"])
-def test_junk_is_named_and_changes_nothing(model, columns):
+def test_junk_is_named_and_changes_nothing(columns):
+    """As for frozen features, whose cells are all believed."""
+    known = SITES < 3
+    hparams = TINY | {"screen_columns": False}
+    model = fit(X[known], Y[known], SITES[known], steps=20, hparams=hparams, quiet=True, device="cpu")
     support = NEW_X[:100].clone()
     support[17, columns] = -999
     with pytest.warns(UserWarning, match="junk: rows 17,"):

@@ -19,7 +19,7 @@ from domainbed_daerm.training.run_folder import RunFolder
 
 QUICK = ["--steps", 2, "--hparams", TINY]
 BACKBONE = {"backbone": "test_vit", "backbone_weights": "last.pth", "image_size": 16, "batch_size": 2}
-COMPARE = ["--n_trials", 1, "--groups", 2, "--command_launcher", "local", "--output_dir", "c"]
+COMPARE = ["--n_trials", 1, "--groups", 2, "--command_launcher", "local", "--peers", "--output_dir", "c"]
 OUTPUTS = {"evaluate": ["--output", "e.csv"], "predict": ["--output", "p.csv"], "export": ["--output", "s.pt2"]}
 
 
@@ -140,7 +140,7 @@ def test_compare_notices_corrected_test_rows_and_follows_moved_data(daerm):
     flags = ["--algorithms", "ERM", "--steps", 20, "--hparams", TINY, *COMPARE]
     save_with_splits("d.npz", spoil_test_rows=True)
     daerm("compare", "d.npz", *flags)
-    assert records_of(Path("c/ERM-trial0-group0"))[-1]["test_acc"] < 0.1
+    assert records_of(Path("c/ERM-trial0-without-d0"))[-1]["test_acc"] < 0.1
     Path("moved").mkdir()
     shutil.move("d.npz", "moved")
     assert "of which 2 are finished" in daerm("compare", "moved/d.npz", *flags)
@@ -148,7 +148,7 @@ def test_compare_notices_corrected_test_rows_and_follows_moved_data(daerm):
     save_with_splits("d.npz", spoil_test_rows=False)
     assert "differ in the data" in daerm("compare", "d.npz", *flags, code=2)
     daerm("compare", "d.npz", *flags, "--overwrite")
-    assert records_of(Path("c/ERM-trial0-group0"))[-1]["test_acc"] > 0.9
+    assert records_of(Path("c/ERM-trial0-without-d0"))[-1]["test_acc"] > 0.9
 
 
 def test_compare_notices_that_a_classs_defaults_have_changed(daerm):

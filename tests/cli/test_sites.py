@@ -48,6 +48,7 @@ def pictures(daerm, tmp_path):
 def test_compare_holds_out_groups_resumes_and_concludes(daerm, tmp_path):
     data = save_npz(tmp_path / "d.npz", flipping_domains([0, 0, 1, 1, 0, 0, 1, 1], size=400))
     command = ["compare", data, "--groups", 2, "--steps", 101, "--hparams", TINY, "--output_dir", tmp_path / "c"]
+    command += ["--peers"]
     daerm(*command, "--n_trials", 1)
     printed = daerm(*command, "--n_trials", 2, "--command_launcher", "local")
     assert "8 runs, of which 4 are finished" in printed and (tmp_path / "c/d-gain.pdf").exists()

@@ -86,19 +86,55 @@ def test_a_new_site_may_differ_from_the_training_table(daerm, table, trained):
     site[["ward", "site"]].to_csv("few.csv", index=False)
     assert "lacks the columns 'income', 'pulse'" in daerm("predict", "run", "few.csv", "--output", "q.csv", code=2)
 
-    site.assign(pulse=1000 * site.pulse).to_csv("units.csv", index=False)
-    assert "The columns 'pulse' lie far" in daerm("predict", "run", "units.csv", "--output", "q.csv", code=2)
-    with_wild_cell = site.assign(pulse=np.where(site.id == 5, -99_999, site.pulse))
-    assert "Check their units" not in predicted(daerm, with_wild_cell)[1]
+    _, printed = predicted(daerm, site.assign(pulse=1000 * site.pulse))
+    assert "Site 'c': The columns 'pulse' count as missing" in printed
+    _, printed = predicted(daerm, site.assign(pulse=np.where(site.id == 5, -99_999, site.pulse)))
+    assert "-99999 in 'pulse' (new.csv, line 3)" in printed and "units" not in printed
 
-    model = load("run")
-    wild = model.preprocess(site.assign(pulse=-999))
-    assert model.intake.standardised(wild)[0, 1] < -50  # Screening sees it as it is,
-    assert model.intake.for_network(wild)[0, 1] == -5  # and the network does not.
+
+def test_kept_columns_reach_the_output_as_they_were_written(daerm, table, trained):
+    site = table[table.site == "c"].assign(id=lambda rows: rows.id.map("{:05}".format), label="=1+1")
+    plain, _ = predicted(daerm, site)
+    predicted(daerm, site, "--keep", "id,pulse,label")
+    written = pd.read_csv("p.csv", dtype={"id": str})
+    assert written.id.tolist() == site.id.tolist() and set(written.input_label) == {"'=1+1"}
+    np.testing.assert_array_equal(written.pulse, site.pulse)
+    assert written[plain.columns].equals(plain)
+    assert "--keep names 'age'" in daerm("predict", "run", "new.csv", "--keep", "age", "--output", "q.csv", code=2)
+
+
+def test_a_model_remembers_what_stood_for_missing(daerm, table):
+    table.fillna({"pulse": 70.05}).to_csv("t.csv", index=False)
+    flags = ["--na_values", "-1,pulse=70.05", "--algorithm", "ERM", "--steps", 2, "--output_dir", "run"]
+    assert f"; {table.pulse.isna().sum()} missing" in daerm("train", "t.csv", *READING, *flags)
+    assert predicted(daerm, table.fillna({"pulse": 70.05}))[0].equals(predicted(daerm, table)[0])
+
+
+@pytest.mark.parametrize("file", ["t.npz", "t.parquet"])
+def test_labels_that_are_digits_as_text_come_back_as_text(daerm, table, file):
+    table = table.assign(label=np.where(table.ill == "yes", "1", "0"), domain=table.site)
+    np.savez("t.npz", x=table[["income"]], y=table.label.to_numpy(str), domain=table.site.to_numpy(str))
+    table[["income", "label", "domain"]].to_parquet("t.parquet")
+    daerm("train", file, "--algorithm", "ERM", "--steps", 1, "--output_dir", "run")
+    assert load("run").labels.tolist() == ["0", "1"]
+
+
+def test_the_output_stays_short_for_many_sites(daerm, table):
+    many = patients(1800).assign(site=np.arange(1800) // 12)
+    many["pulse"] = many.pulse.mask(many.site % 3 == 0)
+    many.to_csv("many.csv", index=False)
+    outputs = [
+        daerm("dataset", "show", "many.csv", *READING),
+        daerm("train", "many.csv", *READING, "--algorithm", "ERM", "--steps", 1, "--output_dir", "run"),
+        daerm("predict", "run", "many.csv", "--output", "p.csv"),
+        daerm("evaluate", "run", "many.csv", "--labels", "--output", "e.csv"),
+    ]
+    assert max(map(len, outputs)) < 5000
 
 
 def test_a_comparison_knows_its_table_whichever_domain_is_held_out(daerm, table):
     flags = ["--algorithms", "ERM", "--n_trials", 1, "--steps", 2, "--hparams", SMALL, "--command_launcher", "local"]
+    flags += ["--peers", "LogisticRegression"]
     command = ["compare", "t.csv", *READING, *flags, "--output_dir", "runs"]
     daerm(*command)
     assert "3 runs, of which 3 are finished" in daerm(*command)

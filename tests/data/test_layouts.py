@@ -188,9 +188,9 @@ def test_what_only_costs_a_warning(daerm, tmp_path):
     data = tree(tmp_path / "a", pixels=lambda s, c, n: picture("east" if (s, c, n) < ("north", "bird", 2) else s, c, n))
     assert "Warning: The domains 'east' and 'north' share 2 of 15 images" in daerm("dataset", "show", data)
     x = np.random.default_rng(0).integers(2, size=(300, 3))  # rows of a few values repeat by nature
-    np.savez(tmp_path / "b.npz", x=x, y=["A", "a"] * 150, domain=np.arange(300) % 3)
+    np.savez(tmp_path / "b.npz", x=x, y=["A", "B"] * 150, domain=np.arange(300) % 3)
     shown = daerm("dataset", "show", tmp_path / "b.npz")
-    assert "A: 50, a: 50" in shown and "share" not in shown
+    assert "A: 50, B: 50" in shown and "share" not in shown
 
 
 def test_a_held_out_domain_must_share_a_class(daerm, tmp_path):

@@ -5,13 +5,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from domainbed_daerm import DaermError
-from domainbed_daerm.data.readers.manifest import write_manifest
-from domainbed_daerm.data.readers.patterns import read_tables
+from domainbed_daerm.data.csv_writing import write_csv
+from domainbed_daerm.data.readers.joining import read_tables
+from domainbed_daerm.data.readers.manifest import listing_of
 from domainbed_daerm.settings.reading import Reading
 
 
 def read_manifest(path, **options):
-    return read_tables([path], Reading(**options))
+    reading = Reading(**options)
+    table = read_tables([path], reading)
+    assert table.is_manifest
+    return listing_of(table, reading)
 
 
 CLEAN = "path,label,domain\nd/é 1.png,NA,007\nd/2.png,007,x\n"
@@ -31,7 +35,6 @@ FORMS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*not Unicode")
 @pytest.mark.parametrize("form", FORMS)
 def test_untidy_forms_read_alike(tmp_path, form):
     (tmp_path / "d").mkdir()
@@ -48,11 +51,11 @@ def test_untidy_forms_read_alike(tmp_path, form):
     [
         ("a.png,cat,x\n", "no header"),
         ("path,label,domain\n", "no rows"),
-        ("path,label,domain\n\na.png,,x\n", "line 3 has no label"),
-        ("path,label,domain\na,b.png,cat,x\n", "more cells"),
+        ("path,label,domain\n\na.png,,x\n", "1 rows have no label; the first is .*line 3"),
+        ("path,label,domain\na,b.png,cat,x\n", "line 2 has 4 cells"),
         ("path,label,domain\na.png,cat,x\n./a.png,dog,y\n", "line 3 repeats the image of .*line 2"),
         ('path,label,domain\na.png,cat,"x\nb.png,dog,y\n', "quotation marks"),
-        ("path,label,label,domain\na.png,cat,dog,x\n", "two columns"),
+        ("path,label,label,domain\na.png,cat,dog,x\n", "several columns named 'label'"),
         ("path,label,domain,is_train\na.png,cat,x,maybe\n", "true or false"),
         ("path,label,domain,split\na.png,cat,x,0\n", "line 2: split is '0'.*--columns split="),
         ("path,label,domain,data_split\na.png,cat,x,train\nb.png,cat,x,test\nc.png,cat,x,\n", "line 4: split is ''"),
@@ -75,17 +78,17 @@ NAMES = st.text("abé ,;\"'=+-@7\t", min_size=1).filter(lambda name: name == nam
 @pytest.mark.filterwarnings("ignore:.*rows have no")
 @given(st.lists(st.tuples(NAMES, NAMES), min_size=1), st.sampled_from(["m.csv", "m.tsv"]))
 def test_any_names_survive_writing_and_reading(tmp_path, rows, name):
-    write_manifest(tmp_path / name, ["path", "label", "domain"], [(f"{i}.png", *row) for i, row in enumerate(rows)])
+    write_csv(tmp_path / name, ["path", "label", "domain"], [(f"{i}.png", *row) for i, row in enumerate(rows)])
     listing = read_manifest(tmp_path / name, allow_suspect=True)
     assert list(zip(listing.labels, listing.domains)) == rows
 
 
 def test_formulas_are_written_as_text(tmp_path):
-    write_manifest(tmp_path / "m.csv", ["a"], [["=1+1"], ["-3"], ["@x"]])
+    write_csv(tmp_path / "m.csv", ["a"], [["=1+1"], ["-3"], ["@x"]])
     assert (tmp_path / "m.csv").read_text().split() == ["a", "'=1+1", "-3", "'@x"]
 
 
-@pytest.mark.filterwarnings("ignore:.*not Unicode")
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @given(
     st.sampled_from([b"", CLEAN.encode(), b"path;labels;domain;is_train\n"]),
     st.binary() | st.text('a,;|"\\:\n\r1é').map(str.encode),
@@ -110,19 +113,19 @@ def test_other_columns_numbers_and_splits(tmp_path):
     assert (listing.labels, listing.domains) == (["1", "1", "2", "007"], ["2", "2", "3", "3"])
     assert listing.splits == [0, 1, 2, 0]
     assert read_manifest(tmp_path / "m.csv", columns="label=y,domain=site").splits == [0, 1, 1, 0]
-    for columns, message in (("lable=y", "Did you mean 'label'"), ("label=z,domain=site", "column for label")):
+    for columns, message in (
+        ("lable=y", "Did you mean 'label'"),
+        ("label=z,domain=site", "no column 'z' for the label"),
+    ):
         with pytest.raises(DaermError, match=message):
             read_manifest(tmp_path / "m.csv", columns=columns)
 
 
-def test_another_encoding_is_warned_of_and_can_be_named(tmp_path):
+def test_another_encoding_can_be_named(tmp_path):
     (tmp_path / "m.csv").write_bytes("path,label,domain\na.png,птица,x\n".encode("cp1251"))
-    with pytest.warns(UserWarning, match="--encoding"):
-        read_manifest(tmp_path / "m.csv")
     assert read_manifest(tmp_path / "m.csv", encoding="cp1251").labels == ["птица"]
-    for encoding, message in (("utf-8", "not in utf-8"), ("klingon", "Unknown --encoding")):
-        with pytest.raises(DaermError, match=message):
-            read_manifest(tmp_path / "m.csv", encoding=encoding)
+    with pytest.raises(DaermError, match="Unknown --encoding"):
+        read_manifest(tmp_path / "m.csv", encoding="klingon")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Tables of features in files, as programs and spreadsheets save them."""
 
+import io
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,9 +10,10 @@ from hypothesis import strategies as st
 
 from domainbed_daerm import DaermError
 from domainbed_daerm.data.checks.summary import summary
-from domainbed_daerm.data.readers import table_files, text
+from domainbed_daerm.data.identity import data_digest
+from domainbed_daerm.data.readers import delimited
 from domainbed_daerm.data.readers.numbers import number_in
-from domainbed_daerm.data.sources import open_dataset
+from domainbed_daerm.data.sources import Checking, open_checked
 from domainbed_daerm.settings.declared import Settings
 from domainbed_daerm.settings.reading import Reading
 
@@ -24,7 +27,7 @@ ROWS = [[0.5, 0, 1200], [NAN, 1, 1300.25], [-2, NAN, 15], [3.125, 1, NAN]]
 def read(path, content=None, **options):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return open_dataset(str(path), Settings(), Reading(**options))
+    return open_checked(str(path), Settings(), Reading(**options), Checking(show=None))
 
 
 def rows_of(dataset):
@@ -66,6 +69,8 @@ SAVED = {
     "a delimiter after each row": CLEAN.replace(",a\n", ",a,\n").replace(",b\n", ",b,\n"),
     "spaces": CLEAN.replace(",", " , "),
     "capital roles": CLEAN.replace("label,domain", "Class,DOMAIN"),
+    "Windows-1252": CLEAN.replace("-2,,", "-2,\u00a0,").encode("cp1252"),
+    "bounds": CLEAN.replace("15", "< 15").replace("3.125", "\u22653.125"),
     "minus signs": CLEAN.replace("-2", "\u22122"),
 }
 
@@ -77,8 +82,9 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
 
 @pytest.mark.parametrize("name", ["clean", "decimal commas", "marks for missing", "UTF-16"])
 def test_what_lies_past_the_start_of_a_large_file_reads_the_same(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(table_files, "_MOST_SAMPLE_ROWS", 1)
-    monkeypatch.setattr(text, "_HEAD_BYTES", 101)
+    monkeypatch.setattr(delimited, "_MOST_SAMPLE_ROWS", 1)
+    monkeypatch.setattr(delimited, "_CHUNK_CELLS", 1)
+    monkeypatch.setattr(delimited, "_FEWEST_CHUNK_ROWS", 1)
     assert_as_clean(read(tmp_path / "t.csv", SAVED[name]))
 
 
@@ -115,7 +121,7 @@ def test_columns_are_named_and_dropped(tmp_path):
 
 
 def test_names_keep_their_spelling(tmp_path):
-    dataset = read(tmp_path / "t.csv", "x,label,domain\n1,007,NA\n2,010,EU\n")
+    dataset = read(tmp_path / "t.csv", "x,label,domain\n1,007,NA\n2,010,NA\n3,010,EU\n")
     assert (dataset.classes, dataset.names) == (["007", "010"], ["EU", "NA"])
 
 
@@ -131,7 +137,7 @@ def test_a_column_gives_the_splits_only_if_it_names_them(tmp_path):
 REFUSED = {
     r"'x' has '1\.200' \(.*line 2\), in which the mark": "x;label;domain\n1.200;ill;a\n15;well;b\n",
     r"'x' has '1,200'": 'x,label,domain\n"1,200",ill,a\n15,well,b\n',
-    r"'cost' holds numbers, but also '<5' \(.*line 5\)": "title\n" + CLEAN.replace("15", "<5"),
+    r"'cost' holds numbers, but also 'low' \(.*line 5\)": "title\n" + CLEAN.replace("15", "low"),
     r"'cost' mixes the units": CLEAN.replace("1200", "$1200").replace("15", "€15"),
     r"'cost' has a value that is infinite or too large.*line 4": CLEAN.replace("15", "1e99"),
     r"line 2 has 6 cells, and the header has 5": CLEAN.replace("0.5", "0,5"),
@@ -141,15 +147,20 @@ REFUSED = {
     r"several columns named 'label'": CLEAN.replace("cost", "label"),
     r"--columns label=NAME": CLEAN.replace("label", "outcome"),
     r"a header but no rows": CLEAN.splitlines()[0],
-    r"'patient' looks like a row's id\. Leave that out with --drop patient": table_with(patient=range(100, 200)),
+    r"'patient' looks like an id\.\nTo leave that out, pass --drop patient": table_with(patient=range(100, 200)),
     r"--drop 'Unnamed: 3'": table_with(**{"": range(100)}),
     r"'name' looks like an id": table_with(name=[f"P{number:x}x" for number in range(100)]),
     r"'day' looks like ids, dates": table_with(day=[f"2024-01-{1 + number % 28:02}" for number in range(100)]),
     r"'stage' looks like a copy of the label": table_with(label=[0, 1, 1] * 30, stage=[0, 1, 2] * 30),
     r"looks continuous.*no regression": table_with(label=np.linspace(0, 1, 100)),
     r"--columns path=scan": table_with(scan=["a.png", "b.JPG"]),
-    # The broken last line shows that the refusal comes before the whole file is read.
-    r"'notes' has 3000 different texts or more": table_with(notes=[f"w{n}" for n in range(4000)]) + "1,2,3,4,5\n",
+    r"'notes' has 4000 different texts": table_with(notes=[f"w{n}" for n in range(4000)]),
+    r"'share' has percentages, but also '45'": table_with(share=["12%", "45", "30%", "0"]),
+    r"The label in 'label' has 100 different values in 100 rows": table_with(label=range(100)),
+    r"The domain in 'domain' has 60 different values in 100 rows": table_with(domain=np.arange(100) % 60),
+    r"Among the labels, 'A', 'a' differ only in their letter case": table_with(label=["a", "A", "b", "b"]),
+    r"Among the categories of 'genotype', 'AaBb', 'aaBb' differ": table_with(genotype=["AaBb", "aaBb"] * 2),
+    r"The domains 'site 1', 'site_1' count as different": table_with(domain=["site 1", "site_1"] * 20),
 }
 
 
@@ -161,14 +172,113 @@ def test_what_would_be_misread_is_refused(tmp_path, message, content):
 
 def test_doubtful_cells_are_read_with_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="1 rows .* fewer cells than the header; the first is line 3"):
-        read(tmp_path / "t.csv", "label,domain,x,y\nill,a,1,2\nwell,b,3")
-    with pytest.warns(UserWarning, match="'age', -999 counts as a number"):
-        read(tmp_path / "t.csv", table_with(age=[30, -999, 71, 45]))
+        read(tmp_path / "t.csv", "label,domain,x,y\nill,a,1,2\nwell,a,3")
     with pytest.warns(UserWarning, match=r"'well\.' is in one row only \(.*line 22\)"):
-        read(tmp_path / "t.csv", table_with(label=["ill", "well"] * 10 + ["well."]))
-    with pytest.warns(UserWarning, match="Otherwise its values count as categories"):
-        dataset = read(tmp_path / "t.csv", table_with(children=["1", "2", "3+", "1"]), allow_suspect=True)
-    assert dataset.columns.categories == {"children": ["1", "2", "3+"]}
+        read(tmp_path / "t.csv", table_with(label=["ill", "ill", "well", "well"] * 5 + ["well."]))
+    with pytest.warns(UserWarning, match="so they would count as categories"):
+        dataset = read(tmp_path / "t.csv", table_with(children=["1", "2", "many", "1"] * 5), allow_suspect=True)
+    assert dataset.columns.categories == {"children": ["1", "2", "many"]}
+
+
+def test_bounds_are_numbers_only_beside_plain_numbers(tmp_path):
+    dataset = read(tmp_path / "t.csv", table_with(age=["90+", "31", "45", "> 89"], protein=["0", "1+", "2+", "3+"]))
+    assert dataset.columns.categories == {"protein": ["0", "1+", "2+", "3+"]}
+    assert sorted(rows_of(dataset)[:, 1]) == [31, 45, 89, 90]
+
+
+def test_text_that_begins_far_down_a_column_keeps_the_spelling_of_the_cells_above(tmp_path, monkeypatch):
+    monkeypatch.setattr(delimited, "_CHUNK_CELLS", 1)
+    monkeypatch.setattr(delimited, "_FEWEST_CHUNK_ROWS", 2)
+    dataset = read(tmp_path / "t.csv", table_with(ward=["01", "02", "east", "01", "west", "east", "west", "east"]))
+    assert dataset.columns.categories == {"ward": ["01", "02", "east", "west"]}
+
+
+def test_names_in_several_letter_cases_read_as_the_clean_table_does(tmp_path):
+    clean = {
+        "label": ["no", "yes", "yes"] * 6,
+        "domain": ["St Mary", "north"] * 9,
+        "sex": ["male"] * 9 + ["female"] * 9,
+    }
+    typed = {name: [cells[0].upper(), cells[1].title(), *cells[2:]] for name, cells in clean.items()}
+    typed["domain"][2] = "st  mary"
+    expected = read(tmp_path / "clean.csv", table_with(**clean))
+    dataset = read(tmp_path / "typed.csv", table_with(**typed))
+    assert (dataset.names, dataset.classes, dataset.columns) == (expected.names, expected.classes, expected.columns)
+    assert data_digest(dataset, "typed") == data_digest(expected, "clean")
+
+
+def test_letters_that_differ_in_case_stay_apart_if_that_is_meant(tmp_path):
+    with pytest.warns(UserWarning, match="'A', 'a'"):
+        dataset = read(tmp_path / "t.csv", table_with(label=["a", "a", "A", "A"] * 2), allow_suspect=True)
+    assert dataset.classes == ["A", "a"]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+def test_na_values_empty_all_columns_or_one(tmp_path, suffix):
+    frame = pd.DataFrame(
+        {"dose": [0.5, -7, 0, 1], "cost": ["0", "12.5", "Unknown", "-7.0"], "drug": ["p", "q", "unknown", "unknown"]}
+    )
+    frame = frame.assign(label=[0, 1, 0, 1], domain=list("aabb"))
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    frame.to_parquet(tmp_path / "t.parquet")
+    dataset = read(tmp_path / f"t{suffix}", na_values="-7,unknown,cost=0")
+    np.testing.assert_array_equal(rows_of(dataset), [[0.5, NAN, 0], [NAN, 12.5, 1], [0, NAN, NAN], [1, NAN, NAN]])
+    with pytest.raises(DaermError, match="--na_values names 'age'"):
+        read(tmp_path / f"t{suffix}", na_values="age=0")
+
+
+@pytest.mark.parametrize("declared", ["category of text", "category of integers", "text"])
+@pytest.mark.parametrize("source", ["all.parquet", "sites/*.parquet", "partitioned"])
+def test_codes_stay_categories_where_parquet_declares_them(tmp_path, source, declared):
+    frame = pd.read_csv(io.StringIO(table_with(ward=[101, 205, 101, 990] * 3)))
+    frame = frame.astype({"ward": int if declared == "category of integers" else str, "label": str})
+    types = {} if declared == "text" else {"ward": "category"}
+    frame.astype(types).to_parquet(tmp_path / "all.parquet")
+    frame.astype(types).to_parquet(tmp_path / "partitioned", partition_cols=["domain"])
+    (tmp_path / "sites").mkdir()
+    for site, rows in frame.groupby("domain"):
+        rows.astype(types).to_parquet(tmp_path / f"sites/{site}.parquet")
+    dataset = read(tmp_path / source)
+    assert dataset.columns.categories == {"ward": ["101", "205", "990"]}
+    assert (dataset.names, dataset.size, dataset.has_text_labels) == (["a", "b"], 12, True)
+
+
+def test_an_index_that_was_saved_twice_can_be_dropped(tmp_path):
+    content = pd.read_csv(io.StringIO(table_with(**{"Unnamed: 0": range(100)}))).to_csv()
+    with pytest.raises(DaermError, match=r"--drop 'Unnamed: 0\.1,Unnamed: 0'"):
+        read(tmp_path / "t.csv", content)
+    assert read(tmp_path / "t.csv", drop="Unnamed: 0.1,Unnamed: 0").columns.names == ["x"]
+
+
+def test_one_message_names_every_leak_and_its_advice_mends_them(tmp_path):
+    rng = np.random.default_rng(1)
+    ill = rng.integers(2, size=400)
+    columns = {
+        "label": ill,
+        "subtype": np.where(rng.random(400) < 0.02, 0, ill * rng.integers(1, 4, 400)),
+        "interviewed": np.where((ill == 1) & (rng.random(400) < 0.6), rng.normal(size=400), NAN),
+        "discharged": np.where((ill == 1) & (rng.random(400) < 0.5), NAN, rng.normal(size=400)),
+        "visit_id": rng.permutation(400),
+        "marker": (4 * ill + rng.normal(size=400)).round(1),
+        "at_one_site": np.where(np.arange(400) % 2, rng.normal(size=400), NAN),
+    }
+    with pytest.raises(DaermError, match=r"--drop subtype,interviewed,discharged,visit_id\."):
+        read(tmp_path / "t.csv", table_with(**columns))
+    dataset = read(tmp_path / "t.csv", drop="subtype,interviewed,discharged,visit_id")
+    assert dataset.columns.names == ["x", "marker", "at_one_site"]
+
+
+def test_a_column_that_only_a_site_of_the_ill_has_is_no_leak(tmp_path):
+    sites = np.repeat(list("abc"), 100)
+    ill = np.where(sites == "a", 1, np.arange(300) % 2)
+    scan = np.where(sites == "a", np.random.default_rng(0).normal(size=300), NAN)
+    assert read(tmp_path / "t.csv", table_with(label=ill, domain=sites, scan=scan)).size == 300
+
+
+def test_sites_of_one_class_each_are_named_with_the_suspect_columns(tmp_path):
+    sites = np.arange(120) // 30
+    with pytest.raises(DaermError, match=r"(?s)'scanner' looks like a copy.*Each domain has a single class"):
+        read(tmp_path / "t.csv", table_with(label=sites % 2, domain=sites, scanner=sites))
 
 
 def test_drop_is_refused_where_it_would_do_nothing(tmp_path):

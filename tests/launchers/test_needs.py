@@ -13,6 +13,8 @@ from domainbed_daerm.launchers.waves import in_two_waves
 from domainbed_daerm.plugin.sizing import sized_commands
 from domainbed_daerm.settings.job import Job
 from domainbed_daerm.training.comparison import Comparison
+from domainbed_daerm.training.holding_out import Plan
+from domainbed_daerm.training.preparation import open_for_job
 
 
 def sweep_of(algorithms, dataset, hparams, draws=3):
@@ -50,7 +52,8 @@ def test_a_bad_job_is_left_to_report_its_own_fault(domainbed, dataset, hparams):
 
 
 def commands_of(data, algorithms, **options):
-    comparison = Comparison.plan(Job(str(data), str(data.parent / "runs"), **options), algorithms, 1, 6)
+    job = Job(str(data), str(data.parent / "runs"), algorithms[-1], **options)
+    comparison = Comparison(Plan.of(open_for_job(job), job, algorithms, [], 1, 6))
     return [comparison.command_for(job) for job in comparison.jobs()]
 
 

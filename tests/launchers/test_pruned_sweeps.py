@@ -325,6 +325,7 @@ def test_slurm_waits_for_each_round_before_it_submits_the_next(sweep, curves, tm
 
 def test_a_job_of_a_round_gets_the_threads_and_workers_that_it_has_in_the_whole_sweep(tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # a card's only job would get every core
     job = Command(f"echo $OMP_NUM_THREADS $DAERM_WORKERS > {shlex.quote(str(tmp_path / 'sizes'))}; exit 1")
     with pytest.raises(JobsFailed):
         launching.launch("parallel", [job], whole=[job] * 1000)

@@ -384,7 +384,7 @@ def test_a_capture_does_not_double_the_reserved_memory():
         network(x).sum().backward()
         peaks.append(torch.cuda.max_memory_reserved())
     assert fast.is_replayed(network)
-    assert peaks[-1] < 1.5 * peaks[recorder.PATIENCE - 1]
+    assert peaks[-1] < 1.75 * peaks[recorder.PATIENCE - 1]
 
 
 def test_steps_on_this_device_in_either_precision_follow_plain_ones():

@@ -82,7 +82,9 @@ def test_a_verdict_in_auroc_leaves_out_a_site_with_one_class_and_report_agrees(d
     flags += ["--output_dir", tmp_path / "c", "--allow_suspect"]
     data = save_rare(tmp_path / "d.npz", one_class=["c"])
     printed = daerm("compare", data, *flags, "--metric", "auroc")
-    areas = [best_of(tmp_path / f"c/ERM-trial0-group{env}", "val_auroc")[f"env{env}_in_auroc"] for env in range(2)]
+    areas = [
+        best_of(tmp_path / f"c/ERM-trial0-without-{'ab'[env]}", "val_auroc")[f"env{env}_in_auroc"] for env in range(2)
+    ]
     expected = [f"{100 * areas[0]:.1f}", f"{100 * areas[1]:.1f}", "X", f"{100 * np.mean(areas):.1f}"]
     assert row_of(printed, "d, in AUROC") == expected
     assert "points of AUROC" in printed and "'c' have one class" in printed

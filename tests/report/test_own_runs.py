@@ -14,7 +14,7 @@ QUICK = ["--steps", 3, "--hparams", TINY]
 @pytest.fixture
 def compare(daerm, tmp_path):
     def run(data, *flags, **options):
-        local = ["--command_launcher", "local", "--output_dir", tmp_path / "c"]
+        local = ["--command_launcher", "local", "--peers", "--output_dir", tmp_path / "c"]
         return daerm("compare", data, *QUICK, "--n_trials", 1, *local, *flags, **options)
 
     return run
@@ -41,14 +41,17 @@ def test_compare_and_report_agree_on_grouped_domains(compare, daerm, tmp_path):
     reported = daerm("report", tmp_path / "c", "--selection", "training-domain")
     for title in ("d, by", "Gain"):
         assert table_of(reported, title).split("\nWarning")[0] == table_of(compared, title)
-    scores = [selected_record(tmp_path / f"c/ERM-trial0-group{env % 2}")[f"env{env}_in_acc"] for env in range(3)]
+    groups = ["d0-and-1-more", "d1"]
+    scores = [
+        selected_record(tmp_path / f"c/ERM-trial0-without-{groups[env % 2]}")[f"env{env}_in_acc"] for env in range(3)
+    ]
     assert table_of(reported, "Averages").splitlines()[2].split() == ["ERM", *[f"{100 * np.mean(scores):.1f}"] * 2]
     assert "fixed split" not in reported and "Empty" not in reported
 
 
 def test_a_domain_of_test_rows_is_never_trained_on_and_is_scored_once(compare, daerm, tmp_path):
     compared = compare(with_splits(tmp_path / "d.npz", ["d2"]))
-    records = [selected_record(tmp_path / f"c/ERM-trial0-group{env}") for env in range(3)]
+    records = [selected_record(tmp_path / f"c/ERM-trial0-without-d{env}") for env in range(3)]
     assert [record["args"]["test_envs"] for record in records] == [[0, 2], [1, 2], [2]]
     scores = [f"{100 * record[f'env{env}_in_acc']:.1f}" for env, record in enumerate(records)]
     assert table_of(compared, "d, by").splitlines()[2].split()[:4] == ["ERM", *scores]
@@ -68,7 +71,7 @@ def test_compare_has_the_flags_that_it_advises(compare, tmp_path):
     assert "--overwrite" in compare(data, "--holdout_fraction", 0.25, code=2)
     (tmp_path / "c/notes").mkdir()
     compare(data, "--holdout_fraction", 0.25, "--overwrite")
-    assert records_of(tmp_path / "c/ERM-trial0-group0")[0]["args"]["holdout_fraction"] == 0.25
+    assert records_of(tmp_path / "c/ERM-trial0-without-d0")[0]["args"]["holdout_fraction"] == 0.25
     assert (tmp_path / "c/notes").exists() and not list(tmp_path.glob("c/CORAL*"))
 
 

@@ -88,21 +88,21 @@ def test_the_gain_has_a_paired_t_interval(tmp_path):
     by_trial = 100 * selected.groupby(["algorithm", "trial"])["test"].mean()
     interval = scipy.stats.ttest_rel(by_trial["DAERM"], by_trial["ERM"]).confidence_interval()
     gain = Gain.of(differences(selected))
-    assert (gain.mean - gain.margin, gain.mean + gain.margin, gain.unit) == (
+    assert (gain.mean - gain.margin, gain.mean + gain.margin, gain.trials) == (
         pytest.approx(interval.low),
         pytest.approx(interval.high),
-        "trials",
+        len(by_trial["ERM"]),
     )
-    assert Gain.of(differences(selected[selected["trial"] == 0])).unit == "domains"
+    assert np.isnan(Gain.of(differences(selected[selected["trial"] == 0])).margin)
 
 
-def test_an_interval_from_one_trial_says_what_it_cannot_show(daerm, tmp_path):
+def test_a_gain_from_one_trial_says_what_it_cannot_show(daerm, tmp_path):
     sweep = write_sweep(tmp_path / "sweep", pairs=False)
     assert "one trial" not in daerm("report", sweep)
     for run in sweep.iterdir():
         if read_run(run, [])[0]["args"]["trial_seed"] != 0:
             shutil.rmtree(run)
-    assert "Warning: An interval that is paired over domains rests on one trial" in daerm("report", sweep)
+    assert "Warning: A gain that rests on one trial has no interval" in daerm("report", sweep)
     assert re.search(r"\\caption{Gain.*rests on one trial", daerm("report", sweep, "--format", "latex"))
 
 
@@ -280,8 +280,13 @@ def test_a_winners_config_and_a_runs_own_command_repeat_it(daerm, stock_train, t
         subprocess.run(about["command"], shell=True, check=True, capture_output=True)
         assert records_of(tmp_path / "repeated-run") == records_of(folder) and "torch" in about["versions"]
         shutil.rmtree("repeated-run")
-    commit = subprocess.run(["git", "-C", CHECKOUT, "rev-parse", "HEAD"], capture_output=True, text=True).stdout.strip()
-    assert (json.loads((run / "provenance.json").read_text())["domainbed_commit"] or "").startswith(commit)
+    commit = json.loads((run / "provenance.json").read_text())["domainbed_commit"]
+    if (CHECKOUT / ".git").exists():
+        assert commit.startswith(
+            subprocess.check_output(["git", "-C", CHECKOUT, "rev-parse", "HEAD"], text=True).strip()
+        )
+    else:
+        assert commit is None
 
 
 def test_a_gain_over_a_baseline_with_another_budget_is_marked(daerm, tmp_path):

@@ -238,7 +238,7 @@ def test_every_bar_of_the_gain_plot_has_its_interval(three_algorithms, monkeypat
 
     first_trial = records[records["trial"] == 0]
     plots.plot_sweep(first_trial, select(first_trial, TRAINING_DOMAIN), three_algorithms)
-    assert drawn["features-gain"].get_ylabel() == "points, in one trial; Avg has a 95% interval"
+    assert drawn["features-gain"].get_ylabel() == "points, in one trial"
     assert "error" not in drawn["features-accuracy"].get_ylabel()
 
 

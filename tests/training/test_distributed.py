@@ -45,6 +45,8 @@ def test_two_ranks_match_one_in_gradients_and_records(data, tmp_path):
     for name in NAMES:
         for one, two in zip(records_of(tmp_path / "one" / name), records_of(tmp_path / "two" / name), strict=True):
             assert (one.pop("args"), one.pop("hparams")) == (two.pop("args"), two.pop("hparams"))
+            areas = [key for key in one if key.endswith("auroc")]  # rounding may swap the ranks of two rows
+            assert [one.pop(key) for key in areas] == pytest.approx([two.pop(key) for key in areas], abs=2e-3)
             assert one == pytest.approx(two, abs=1e-5)
 
 

@@ -88,7 +88,7 @@ def test_a_dataframe_gives_the_model_of_its_csv(daerm, tmp_path):
     np.testing.assert_array_equal(trained.predict_proba(frame)[is_east], expected)
     np.testing.assert_array_equal(trained.predict_proba(east.to_numpy()[:, :5]), expected)
     np.testing.assert_array_equal(trained.predict_proba(trained.preprocess(east)), expected)
-    with pytest.raises(DaermError, match=r"looks like a row's id.*drop=..."):
+    with pytest.raises(DaermError, match=r"(?s)looks like an id.*drop=..."):
         fit(frame, "kind", "site", **QUICK)
 
 
@@ -207,7 +207,7 @@ def test_bad_calls_name_their_cause(model):
         "one integer or string": lambda: fit(x, x[:, 0], site),
         "Did you mean 'metric'": lambda: fit(x, y, site, metrc="auroc"),
         "Put it under `hparams`": lambda: fit(x, y, site, lr=0.1),
-        "keeps no folder": lambda: fit(x, y, site, output_dir="run"),
+        "No folder is kept": lambda: fit(x, y, site, output_dir="run"),
         "holds its own labels": lambda: fit("RotatedDigits", y),
         "no column 'ill'": lambda: fit(table(), "ill", "site"),
         "which column has the domain": lambda: fit(table().rename(columns={"site": "town"}), "kind"),

@@ -16,10 +16,12 @@ from domainbed_daerm.core.unpickling import read_torch_file
 from domainbed_daerm.data.feeding.feed import Feed
 from domainbed_daerm.data.readers.text import read_config
 from domainbed_daerm.data.sources import open_dataset
+from domainbed_daerm.model import Model
 from domainbed_daerm.settings.declared import Settings
 from domainbed_daerm.settings.job import Job
 from domainbed_daerm.storage.tensors import read_tensors
 from domainbed_daerm.training import loop, runs
+from domainbed_daerm.training.preparation import prepare_on
 
 
 @pytest.fixture
@@ -165,7 +167,8 @@ def test_validation_domains_epochs_and_a_config_file(daerm, data, tmp_path):
 
 def test_training_in_memory_gives_the_model_of_a_run_folder_and_writes_nothing(data, tmp_path):
     job = Job(str(data), str(tmp_path / "run"), "DAMatch", test_envs=[1], steps=40, checkpoint_freq=4, hparams=TINY)
-    model, log = loop.train_in_memory(open_dataset(job.data, Settings()), job)
+    stored, log = loop.train_in_memory(prepare_on(open_dataset(job.data, Settings()), job))
+    model = Model(stored)
     assert list(tmp_path.iterdir()) == [data]
     assert log.best["step"] == runs.train(job)["step"] < 39
     assert_same_tensors(model.state_dict(), load(tmp_path / "run").state_dict())

@@ -13,8 +13,8 @@ import pandas as pd
 
 from ...core.errors import DaermError, choices_hint
 from ...core.progress import progress
-from ..readers.header import column_key
 from ..readers.listing import LABEL_SEPARATOR
+from ..readers.roles import column_key
 
 MD5 = "db7419355b1e9827a2cf8f480ee36120"
 FIELDS = ("photo_id", "hash", "hash1", "hash2", "row_id", "country", "country_id")

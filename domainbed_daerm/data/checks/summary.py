@@ -10,6 +10,7 @@ from ..names import SPLITS
 from .column_summary import column_lines
 
 _MOST_SHOWN = 12
+_MOST_IN_FULL = 100  # domains
 
 
 def summary(dataset: Dataset, full: bool = False, with_shape: bool = True) -> str:
@@ -18,24 +19,25 @@ def summary(dataset: Dataset, full: bool = False, with_shape: bool = True) -> st
     Parameters
     ----------
     full
-        Cut no list short, and count each domain's classes.
+        Cut no list short but one of very many domains, and count each domain's classes.
     with_shape
         Say which shape the inputs were read in.
     """
     shape = f" of shape {dataset.input_shape}" if with_shape else ""
     layout = f", laid out as {dataset.reading.layout}" if dataset.reading.layout else ""
+    lists_all = full and len(dataset.domains) <= _MOST_IN_FULL
     domains = [f"{env}={domain.name} ({len(domain)})" for env, domain in enumerate(dataset.domains)]
     lines = [
         f"Read {dataset.size} inputs{shape}{layout}.",
-        f"  {len(domains)} {'domain' if len(domains) == 1 else 'domains'}: {_joined(domains, full)}",
+        f"  {len(domains)} {'domain' if len(domains) == 1 else 'domains'}: {_joined(domains, lists_all)}",
         f"  {len(dataset.classes)} classes: {_joined(dataset.classes, full)}",
-        f"  splits: {_split_sizes(dataset.domains) or 'drawn at random'}",
+        f"  splits: {_split_sizes(dataset.domains) or 'drawn at random'}{_subjects(dataset)}",
     ]
     if dataset.columns:
         lines.append(f"  {len(dataset.columns.names)} features{_other_columns(dataset.columns, dataset.reading)}:")
         lines += column_lines(dataset.columns, [domain.inputs for domain in dataset.domains], full)
     if full:
-        for domain in dataset.domains:
+        for domain in dataset.domains if lists_all else dataset.domains[:_MOST_SHOWN]:
             lines += _lines_about(domain, dataset.classes)
     return "\n".join(lines)
 
@@ -46,6 +48,11 @@ def _other_columns(columns: Columns, reading: Reading) -> str:
     with_roles = f", with {roles}" if roles else ""
     without_dropped = f", without {few(reading.dropped(), _MOST_SHOWN)}" if reading.drop else ""
     return with_roles + without_dropped
+
+
+def _subjects(dataset: Dataset) -> str:
+    count = sum(len(np.unique(domain.subjects)) for domain in dataset.domains if domain.subjects is not None)
+    return f", with each of {count} subjects on one side" if count else ""
 
 
 def _joined(items: list[str], full: bool) -> str:

@@ -1,5 +1,6 @@
 """Checks of the task itself. Data can be well formed, and still give a number for something else than was meant."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -18,7 +19,9 @@ from .overlap import MANY, shared_inputs
 from .pictures import picture_problem
 
 _MOST_OVERLAPS = 5
-_MOST_SPELLINGS = 10
+_MOST_NAMED = 10
+_STRAY_SHARE = 0.05
+_SMALLEST_SPREAD = 0.003  # of the values of arrays that are read as images
 _CODES_FOR_NO_LABEL = {"-1", "-9", "-99", "-100", "-999", "-9999", "99", "255", "999", "9999"}
 _WORDS_FOR_NO_LABEL = {"unlabeled", "unlabelled", "nolabel"}
 
@@ -55,18 +58,59 @@ def findings(dataset: Dataset, is_for_scoring: bool = False) -> Iterator[Finding
 
     Data on which a model is only scored may have a single class.
     """
+    yield from map(_stop, dataset.doubts)
     if len(dataset.classes) < 2 and not is_for_scoring:
         yield _stop(f"There is only the class {dataset.classes[0]!r}. Check the labels, or name the --layout.")
     yield from _classes_spelt_alike(dataset)
     yield from _odd_domain_names(dataset.names)
     yield from _marks_for_no_label(dataset.classes)
     lonely = lonely_domains(dataset)
-    if lonely:
-        yield _warning(f"No other domain has any class of {few(lonely)}.")
+    if not is_for_scoring:
+        yield from _classes_that_go_with_domains(dataset, lonely)
+    if dataset.has_subjects:
+        yield from _divided_subjects(dataset)
     if dataset.has_files:
         yield from _spoilt_pictures(dataset)
     if not dataset.has_repeats:
         yield from _copies(dataset)
+
+
+def _classes_that_go_with_domains(dataset: Dataset, lonely: list[str]) -> Iterator[Finding]:
+    """Whatever tells the domains apart would then tell the classes apart, and validation would not show it."""
+    if len(dataset.domains) < 2 or len(dataset.classes) < 2:
+        return
+    roles = dataset.columns.roles if dataset.columns else {}
+    named = [roles[role] for role in ("label", "domain") if role in roles]
+    checked = f"the columns {few(named)}" if named else "the labels and the domains"
+    advice = f"A model would learn to tell the sites apart, and not the classes. Check {checked}."
+    counts = np.stack([domain.class_counts(len(dataset.classes)) for domain in dataset.domains])
+    outside_commonest = counts.sum() - counts.sum(0).max()
+    if counts.sum() - counts.max(1).sum() <= _STRAY_SHARE * outside_commonest:
+        yield _stop(f"Each domain has a single class, or nearly so. {advice}")
+    elif len(lonely) == len(dataset.domains):
+        yield _stop(f"No class occurs in two domains. {advice}")
+    elif lonely:
+        yield _warning(f"No other domain has any class of {few(lonely)}.")
+
+
+def _divided_subjects(dataset: Dataset) -> Iterator[Finding]:
+    """Subjects whose rows no split could keep on one side."""
+    by_domain = []
+    across_splits = 0
+    for domain in dataset.domains:
+        assert domain.subjects is not None
+        by_domain.append(np.unique(domain.subjects))
+        if domain.splits is not None:
+            pairs = np.unique(np.column_stack([domain.subjects, domain.splits]), axis=0)
+            across_splits += int((np.bincount(pairs[:, 0]) > 1).sum())
+    across_domains = int((np.bincount(np.concatenate(by_domain)) > 1).sum())
+    if across_domains:
+        yield _stop(
+            f"{across_domains} subjects have rows in several domains, so they could be trained on in one and scored in "
+            "another. Keep each in one domain. If every site numbers its own subjects, it is meant as it is."
+        )
+    if across_splits:
+        yield _stop(f"{across_splits} subjects have rows in several of the data's own splits. Put each into one.")
 
 
 def lonely_domains(dataset: Dataset) -> list[str]:
@@ -109,18 +153,18 @@ def _classes_spelt_alike(dataset: Dataset) -> Iterator[Finding]:
         clashes.append(" and ".join(spellings))
 
     if clashes:
-        shown = "; ".join(clashes[:_MOST_SPELLINGS])
-        if len(clashes) > _MOST_SPELLINGS:
-            shown += f"; and {len(clashes) - _MOST_SPELLINGS} more"
+        shown = "; ".join(clashes[:_MOST_NAMED])
+        if len(clashes) > _MOST_NAMED:
+            shown += f"; and {len(clashes) - _MOST_NAMED} more"
         yield _stop(f"The domains spell {len(clashes)} classes differently: {shown}. Give each class one spelling.")
     if side_by_side:
         yield _warning(f"The classes {few(side_by_side)} are spelt nearly alike, and count as different.")
 
 
 def _odd_domain_names(names: list[str]) -> Iterator[Finding]:
-    for group in _lookalikes(names):
+    for group in _lookalikes(names)[:_MOST_NAMED]:
         alike = [names[env] for env in group]
-        yield _warning(f"The domains {few(alike)} count as different. Rename if they are one.")
+        yield _stop(f"The domains {few(alike)} count as different, so one may be trained on while the other is scored.")
 
     parsed = [split_in(name) for name in names]
     sites = {name.rest for name in parsed}
@@ -145,12 +189,31 @@ def _stands_apart(code: int, numbers: list[int]) -> bool:
     return all(number < code / 2 for number in others)
 
 
-def signal_findings(dataset: Dataset, settings: Settings) -> Iterator[Finding]:
-    """Stop before arrays that look like signals, such as channels by time, get the default network for photographs."""
+def array_findings(dataset: Dataset, settings: Settings) -> Iterator[Finding]:
+    """Stop before arrays of floats that are no pictures get a network for pictures."""
     is_of_bytes = dataset.domains[0].inputs.preprocessing is not None
-    if is_of_bytes or settings.backbone is not None or not is_large(dataset.input_shape):
+    if is_of_bytes or len(dataset.input_shape) == 1:
         return
-    channels, height, width = dataset.input_shape
+    yield from _tiny_values(dataset)
+    if settings.backbone is None and is_large(dataset.input_shape):
+        yield from _signals(dataset.input_shape)
+
+
+def _tiny_values(dataset: Dataset) -> Iterator[Finding]:
+    domains = dataset.domains[:: len(dataset.domains) // 8 + 1]
+    first_inputs = [domain.inputs.read(np.arange(min(len(domain), 8))).numpy() for domain in domains]
+    spread = np.concatenate(first_inputs).std(dtype=np.float64)
+    if 0 < spread < _SMALLEST_SPREAD:
+        yield _stop(
+            f"The values vary by only {spread:.2g}. Arrays of the shape {dataset.input_shape} are read as images and "
+            f"keep their scale, on which nothing would be learnt. Divide them by {spread:.2g}, or give one vector for "
+            "each row, as in x.reshape(len(x), -1), since vectors are standardised."
+        )
+
+
+def _signals(shape: tuple[int, ...]) -> Iterator[Finding]:
+    """Such as channels by time."""
+    channels, height, width = shape
     # Floats in three channels are mostly photographs that were prepared by hand, so those may be wider.
     most_elongated = 4 if channels == 3 else 2
     if max(height, width) >= most_elongated * min(height, width):
@@ -207,9 +270,10 @@ def held_out_findings(dataset: Dataset, splits: Splits) -> Iterator[Finding]:
     if leaked:
         yield _warning(f"{leaked} validation images are trained on too, since rows repeat. Give the data `val` rows.")
 
+    untrained = (_untrained_classes(splits.ins[env], is_trained_class) for env in splits.validation + splits.test)
+    yield from sorted(itertools.chain(*untrained), key=lambda finding: not finding.stops)[:_MOST_NAMED]
     for env in splits.validation + splits.test:
         scored = splits.ins[env]
-        yield from _untrained_classes(scored, is_trained_class)
         leaked = _count_among(trained_paths, scored)
         if leaked:
             yield _stop(f"{leaked} of the images on which {scored.name!r} is scored are trained on. Hold out another.")

@@ -12,28 +12,31 @@ from ...settings.declared import Settings
 from ...settings.reading import Reading, warn_of_kept_reading
 from ...storage.upgrades.datasets import upgraded_features_header
 from ..inputs import TensorInputs
-from ..names import ordered, refuse_blanks, respelt, tidy
+from ..names import numbered, tidy
 from ..preprocessing import Preprocessing
 from .unused import warn_of_unused_sites
 
 FORMAT_VERSION = 3  # of the header that `write_arrays` adds
+SUBJECTS = "daerm_subject"  # An array that is just called `subject` counts only if --columns says so.
 
 # For each role, the names of the arrays that may play it, in the order of preference.
 _NAMES = {
     "x": ("x", "features", "images", "inputs"),
     "y": ("y", "labels", "label"),
     "domain": ("domain", "domains", "d"),
+    "subject": (SUBJECTS,),
     "split": ("split",),
     "is_train": ("is_train",),
 }
-_ROLE_OF_COLUMN = {"path": "x", "label": "y", "labels": "y"}  # where --columns has another word for a role
+# The name under which the array is kept that --columns gives a role.
+_ROLE_OF_COLUMN = {"path": "x", "label": "y", "labels": "y", "subject": SUBJECTS}
 _NUMBER_KINDS = "buif"  # NumPy's letters for booleans, unsigned and signed integers, and floats
 _TEXT_KINDS = "US"
 _MOST_COLOURS = 4  # An axis that is no longer than this holds channels. Longer ones may too, as a satellite's bands.
 
 
 class ArrayFile:
-    """Arrays by the role that they play: `x`, `y`, `domain`, `split` or `is_train`.
+    """Arrays by the role that they play: `x`, `y`, `domain`, `subject`, `split` or `is_train`.
 
     Parameters
     ----------
@@ -124,6 +127,10 @@ class ArrayFile:
 
     def texts(self, role: str) -> list[str]:
         """An array of integers, strings or one-hot rows, as a name for each row."""
+        names, places = self._distinct_texts(role)
+        return [names[place] for place in places.tolist()]
+
+    def _distinct_texts(self, role: str) -> tuple[list[str], np.ndarray]:
         column = self[role]
         if column.ndim == 2 and column.shape[1] == 1:
             column = column[:, 0]
@@ -134,17 +141,11 @@ class ArrayFile:
                 f"{self.origin}: `{role}` must hold one integer or string per row, not {column.dtype}{column.shape}."
             )
         values, places = np.unique(column, return_inverse=True)
-        names = [_as_name(value) for value in values.tolist()]
-        return [names[place] for place in places.tolist()]
+        return [_as_name(value) for value in values.tolist()], places
 
     def numbered(self, role: str) -> tuple[list[str], np.ndarray]:
         """The distinct names in an array, and each row's number among them."""
-        texts = self.texts(role)
-        refuse_blanks(texts, "label" if role == "y" else role, self.where, self.reading)
-        texts = respelt(texts, self.reading)
-        names = ordered(texts)
-        number_of = {name: number for number, name in enumerate(names)}
-        return names, np.array([number_of[text] for text in texts], dtype=np.int64)
+        return numbered(*self._distinct_texts(role), "label" if role == "y" else role, self.where, self.reading)
 
     def look_for_sites(self, rows: int) -> None:
         """For a file without `domain`: warn if another array, with an entry for each of the `rows`, may name sites."""

@@ -10,11 +10,11 @@ import numpy as np
 from ...settings.declared import Settings
 from ...settings.reading import Reading, warn_of_kept_reading
 from ...storage.atomic import replacing
-from ..domains import Dataset, Domain
+from ..domains import Dataset, domains_of
 from ..inputs import TensorInputs
 from ..names import SPLITS, TRAIN
 from ..preprocessing import Preprocessing
-from .array_file import FORMAT_VERSION, ArrayFile
+from .array_file import FORMAT_VERSION, SUBJECTS, ArrayFile
 from .split_column import splits_from
 
 VECTOR_STEPS = 1001
@@ -56,14 +56,13 @@ def dataset_of_arrays(file: ArrayFile, settings: Settings) -> Dataset:
         preprocessing = Preprocessing.from_json(header["preprocessing"])
         has_repeats = header["has_repeats"]
 
-    splits = _splits_of(file, len(inputs))
-    domains = []
-    for env, name in enumerate(domain_names):
-        rows = np.flatnonzero(envs == env)
-        own_splits = None if splits is None else splits[rows]
-        domains.append(Domain(name, inputs.take(rows), labels[rows], own_splits))
-
-    dataset = Dataset(domains, classes, shape, preprocessing, has_repeats=has_repeats)
+    subjects = None
+    if "subject" in file:
+        file.check_length("subject", len(inputs))
+        subjects = file.numbered("subject")[1]
+    domains = domains_of(domain_names, envs, inputs, labels, _splits_of(file, len(inputs)), subjects)
+    has_text_labels = file["y"].dtype.kind in "US"
+    dataset = Dataset(domains, classes, shape, preprocessing, has_repeats=has_repeats, has_text_labels=has_text_labels)
     if len(shape) == 1:
         return dataclasses.replace(dataset, steps=VECTOR_STEPS, checkpoint_freq=VECTOR_CHECKPOINT_FREQ)
     return dataset
@@ -110,7 +109,7 @@ def write_arrays(path: Path, x: np.ndarray, like: Dataset, preprocessing: Prepro
     x
         The inputs, one for each row of `like`, domain after domain.
     like
-        The dataset whose labels, domains and splits they have.
+        The dataset whose labels, domains, splits and subjects they have.
     preprocessing
         How an image file becomes a row of `x`, if that is known.
     """
@@ -132,5 +131,7 @@ def write_arrays(path: Path, x: np.ndarray, like: Dataset, preprocessing: Prepro
         splits = np.concatenate([domain.splits for domain in like.domains if domain.splits is not None])
         arrays["split"] = np.array(SPLITS)[splits]
         arrays["is_train"] = splits == TRAIN
+    if like.has_subjects:
+        arrays[SUBJECTS] = np.concatenate([domain.subjects for domain in like.domains if domain.subjects is not None])
     with replacing(path) as scratch, scratch.open("wb") as file:
         np.savez(file, **arrays)

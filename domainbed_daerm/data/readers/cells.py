@@ -1,24 +1,27 @@
-"""One column of a table, as numbers or as categories."""
+"""One column of a table, as numbers, as categories, or as the names of labels or domains."""
 
 import numbers
 import os
+import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from ...core.errors import DaermError, few, warn
 from ...settings.reading import Reading
+from ..csv_writing import from_cell
 from ..images import EXTENSIONS
-from ..names import BLANKS, BLANKS_AMONG_NUMBERS, INTEGER_AS_FLOAT, likeness, ordered, tidy
+from ..names import BLANKS, BLANKS_AMONG_NUMBERS, in_one_case, likeness, numbered, ordered, spelt_as_in, tidy
 from .numbers import Number, marks_shown, number_in
-from .text import from_cell
 
 MOST_CATEGORIES = 1000  # Each one becomes an input of the network.
 _SAMPLE = 2000  # distinct cells, from which a column is judged to be text before all of it is parsed
-_GLANCE = 20  # The same, for the first rows of a file.
+_FEW_CODES = 20
+_DIGITS = re.compile(r"[0-9]+")
 MISSING_TEXT = BLANKS | {"NA", "?"}
 MISSING_NUMBER = {blank.lower() for blank in BLANKS | BLANKS_AMONG_NUMBERS} | {"#div/0!", "#num!", "\u2013", "\u2014"}
 _TRUTH_VALUES = {"true": 1.0, "false": 0.0}
@@ -36,16 +39,24 @@ class Origin:
         Says for a row's number where the user can find that row.
     decimal_mark
         The one that the table as a whole uses, if that is known.
+    declares_types
+        Whether its format says which columns are text, as parquet does and CSV does not.
     """
 
     name: str
     where: Callable[[int], str]
     decimal_mark: str | None = None
+    declares_types: bool = False
 
     @classmethod
     def in_memory(cls) -> "Origin":
         """That of a DataFrame that the user gave."""
         return cls("The table", lambda row: f"row {row}")
+
+    @classmethod
+    def of_lines(cls, file: Path, lines: Sequence[int], decimal_mark: str | None = None) -> "Origin":
+        """That of a text file, whose rows begin on these lines."""
+        return cls(str(file), lambda row: f"{file}, line {lines[row]}", decimal_mark)
 
 
 def as_name(cell: object) -> str:
@@ -61,65 +72,110 @@ def as_name(cell: object) -> str:
     return str(cell)
 
 
-class Cells:
-    """The cells of the column `name` of a table from `origin`."""
+def texts_of(column: pd.Series) -> list[str]:
+    """Each cell `as_name`."""
+    texts, places = _distinct_texts(column)
+    return np.array(texts, dtype=object)[places].tolist()
 
-    def __init__(self, cells: pd.Series, name: str, origin: Origin) -> None:
-        self.cells = cells
+
+def numbered_column(column: pd.Series, role: str, origin: Origin, reading: Reading) -> tuple[list[str], np.ndarray]:
+    """The distinct names in a column that plays this role, and each row's number among them."""
+    return numbered(*_distinct_texts(column), role, origin.where, reading)
+
+
+def _distinct_texts(column: pd.Series) -> tuple[list[str], np.ndarray]:
+    """The texts of the distinct cells, and each row's place among them. Two cells may have the same text."""
+    places, distinct = _factorized(column, str(column.name))
+    texts = [as_name(cell) for cell in distinct]
+    if (places < 0).any():
+        texts.append("")
+    return texts, places % max(len(texts), 1)
+
+
+def _factorized(column: pd.Series, name: str) -> tuple[np.ndarray, list[object]]:
+    """Each row's place among the distinct cells, or -1 for a missing value, and those cells."""
+    try:
+        places, distinct = pd.factorize(column)
+    except (TypeError, NotImplementedError) as error:
+        raise DaermError(
+            f"The column {name!r} holds lists or the like. Give each value a column of its own."
+        ) from error
+    return places, distinct.tolist()
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A column as it was read.
+
+    Parameters
+    ----------
+    values
+        Numbers, or places among the `categories`. A missing cell is NaN.
+    categories
+        None for a column of numbers.
+    is_declared
+        Whether the table itself says that the column holds categories.
+    is_percent
+        Whether its numbers were written with a percent sign.
+    doubt
+        What is suspect about reading it so, as the rest of a sentence that begins with its name.
+    """
+
+    values: np.ndarray
+    categories: list[str] | None = None
+    is_declared: bool = False
+    is_percent: bool = False
+    doubt: str | None = None
+
+
+class Cells:
+    """The cells of the column `name` of a table from `origin`. Those that are among the `na_values` are missing."""
+
+    def __init__(self, cells: pd.Series, name: str, origin: Origin, na_values: Collection[str] = ()) -> None:
+        self.cells = _without(na_values, cells, name) if na_values else cells
         self.name = name
         self.origin = origin
 
-    def read(self, reading: Reading) -> tuple[np.ndarray, list[str] | None]:
-        """The column's values, and its categories if it holds text."""
+    def read(self, reading: Reading) -> Feature:
+        """The column as numbers or as categories, whichever it holds."""
         if self.cells.dtype.kind in "mMc":
             raise self._error(f"holds {self.cells.dtype} values. Turn them into numbers, or {self._dropping}.")
-        if self._has_number_type():
-            return self.as_numbers(), None
-        places, distinct = self._factorized()
-        is_declared_text = isinstance(self.cells.dtype, pd.CategoricalDtype)
-        if not is_declared_text and self._share_of_numbers(places, distinct) > 0.5:
+        if self.cells.dtype.kind in "biuf":
+            return self.as_numbers()
+        places, distinct = _factorized(self.cells, self.name)
+        counts = np.bincount(places[places >= 0], minlength=len(distinct))
+        is_declared = self._is_declared_text(distinct)
+        doubt = None
+        if not is_declared and _are_mostly_numbers(distinct, counts):
             try:
-                return self.as_numbers(), None
+                return self.as_numbers()
             except _NotANumber as error:
-                # Such as 1, 2 and 3+, which may well be meant as categories.
-                reading.suspect(f"{error} Otherwise its values count as categories.")
+                doubt = f"holds numbers, but also {error.cell}, so they would count as categories"
 
         self._refuse_image_files(distinct)
         if len(distinct) > 10 * MOST_CATEGORIES:  # Then tidying them all would take long, and could not help.
             raise self._too_many_categories(len(distinct))
-        names = [as_name(cell) for cell in distinct]
-        categories = ordered(set(names) - MISSING_TEXT)
+        names = ["" if name in MISSING_TEXT else name for name in map(as_name, distinct)]
+        names = in_one_case(names, counts, f"categories of {self.name!r}", reading)
+        categories = ordered(set(names) - {""})
         if len(categories) > MOST_CATEGORIES:
             raise self._too_many_categories(len(categories))
         self._warn_of_lookalikes(categories)
-        return _codes(names, categories)[places], categories
+        return Feature(_codes(names, categories)[places], categories, is_declared, doubt=doubt)
 
-    def refuse_too_many_texts(self) -> None:
-        """Stop if these cells, which are only the first of their column, already make too many categories."""
-        places, distinct = self._factorized()
-        if len(distinct) <= MOST_CATEGORIES or self._share_of_numbers(places, distinct[:_GLANCE]) > 0.5:
-            return
-        self._refuse_image_files(distinct)
-        count = len({as_name(cell) for cell in distinct} - MISSING_TEXT)
-        if count > MOST_CATEGORIES:
-            raise self._too_many_categories(count)
-
-    def as_numbers(self) -> np.ndarray:
-        """The cells as numbers, with NaN for the missing ones. Any other text is an error."""
-        if self._has_number_type():
+    def as_numbers(self) -> Feature:
+        """The cells as numbers. Any other text is an error."""
+        if self.cells.dtype.kind in "biuf":
             is_plain = isinstance(self.cells.dtype, np.dtype)
-            return self.cells.to_numpy() if is_plain else self.cells.to_numpy(np.float64, na_value=np.nan)
-        places, distinct = self._factorized()
+            return Feature(self.cells.to_numpy() if is_plain else self.cells.to_numpy(np.float64, na_value=np.nan))
+        places, distinct = _factorized(self.cells, self.name)
         parsed = [_number_in(cell) for cell in distinct]
 
         def first_of(place: int) -> str:
             return f"{distinct[place]!r} ({self.origin.where(int(np.argmax(places == place)))})"
 
         if None in parsed:
-            raise _NotANumber(
-                f"The column {self.name!r} holds numbers, but also {first_of(parsed.index(None))}. "
-                f"Write a number there, or nothing if it is missing, or {self._dropping}."
-            )
+            raise _NotANumber(self.name, first_of(parsed.index(None)))
         found = [number for number in parsed if number]
         units = {number.unit for number in found} - {""}
         if len(units) > 1:
@@ -134,60 +190,43 @@ class Cells:
                     f"has {first_of(place)}, in which the mark may start the decimals or group the thousands. "
                     "Save the numbers without grouping, and with commas between cells and a decimal point."
                 )
+            if "%" in units and not number.unit and any(number.by_mark.values()):
+                raise self._error(
+                    f"has percentages, but also {first_of(place)}, which may be one or a fraction. "
+                    "Write all its cells with the sign, or all without."
+                )
             if number.by_mark:
                 values[place] = number.by_mark.get(mark or ".", min(number.by_mark.values()))
-        return values[places]
+        return Feature(values[places], is_percent="%" in units)
 
     def as_codes(self, categories: list[str]) -> np.ndarray:
         """Each cell's place among a model's `categories`. One that is not among them counts as missing."""
-        places, distinct = self._factorized()
-        names = [_spelt_as_in(categories, as_name(cell)) for cell in distinct]
-        codes = _codes(names, categories)[places]
+        places, distinct = _factorized(self.cells, self.name)
+        names = spelt_as_in(categories, map(as_name, distinct))
         unknown = set(names) - set(categories) - MISSING_TEXT
         if unknown:
             warn(
                 f"The column {self.name!r} has the categories {few(unknown)}, which the model was not trained on, so "
                 f"they count as missing. It knows {few(categories)}."
             )
-        return codes
+        return _codes(names, categories)[places]
 
-    def as_names(self) -> tuple[list[str], np.ndarray]:
-        """The texts of the distinct cells, and each row's place among them. Two cells may have the same text."""
-        places, distinct = self._factorized()
-        names = [as_name(cell) for cell in distinct]
-        if (places < 0).any():
-            names.append("")
-        return names, places % max(len(names), 1)
-
-    def _has_number_type(self) -> bool:
-        return self.cells.dtype.kind in "biuf"
-
-    def _factorized(self) -> tuple[np.ndarray, list[object]]:
-        """Each row's place among the distinct cells, or -1 for a missing value, and those cells."""
-        try:
-            places, distinct = pd.factorize(self.cells)
-        except (TypeError, NotImplementedError) as error:
-            raise self._error("holds lists or the like. Give each value a column of its own.") from error
-        return places, distinct.tolist()
-
-    @staticmethod
-    def _share_of_numbers(places: np.ndarray, distinct: list[object]) -> float:
-        """Among the cells that are not missing. It is 1 if all are missing."""
-        counts = np.bincount(places[places >= 0], minlength=len(distinct))
-        number_count = 0
-        text_count = 0
-        for cell, count in zip(distinct[:_SAMPLE], counts.tolist()):
-            number = _number_in(cell)
-            if number is None:
-                text_count += count
-            elif number.by_mark:
-                number_count += count
-        return number_count / (number_count + text_count) if text_count else 1.0
+    def _is_declared_text(self, distinct: list[object]) -> bool:
+        """Digits that come as text are codes, since whatever read them would otherwise have made numbers of them."""
+        if isinstance(self.cells.dtype, pd.CategoricalDtype):
+            return True
+        if not distinct or not all(isinstance(cell, str) and _DIGITS.fullmatch(cell) for cell in distinct):
+            return False
+        if self.origin.declares_types:
+            return True
+        # A DataFrame's measurements are text if a row that has since been left out had a `?`.
+        is_in_memory = self.origin.name == Origin.in_memory().name
+        return is_in_memory and (len(distinct) <= _FEW_CODES or any(re.match("0.", str(cell)) for cell in distinct))
 
     def _refuse_image_files(self, distinct: list[object]) -> None:
-        if distinct and all(os.path.splitext(str(cell))[1].lower() in EXTENSIONS for cell in distinct[:_GLANCE]):
+        if distinct and all(os.path.splitext(str(cell))[1].lower() in EXTENSIONS for cell in distinct[:_FEW_CODES]):
             raise self._error(
-                f"names images, such as {distinct[0]!r}. To train on those, give a CSV with --columns "
+                f"names images, such as {distinct[0]!r}. To train on those, give a file with --columns "
                 f"path={shlex.quote(self.name)}. To train on the other columns, {self._dropping}."
             )
 
@@ -204,10 +243,12 @@ class Cells:
         return f"leave the column out with --drop {shlex.quote(self.name)}"
 
     def _too_many_categories(self, count: int) -> DaermError:
-        return self._error(
-            f"has {count} different texts or more, and at most {MOST_CATEGORIES} can be categories. "
-            f"Group them, or {self._dropping}."
-        )
+        advice = f"Group them, or {self._dropping}."
+        if count < self.cells.count():
+            advice += (
+                f" If it names a subject, such as a patient, pass --columns {shlex.quote(f'subject={self.name}')}."
+            )
+        return self._error(f"has {count} different texts, and at most {MOST_CATEGORIES} can be categories. {advice}")
 
     def _error(self, predicate: str) -> DaermError:
         return DaermError(f"The column {self.name!r} {predicate}")
@@ -215,6 +256,39 @@ class Cells:
 
 class _NotANumber(DaermError):
     """A column of numbers has a cell of text."""
+
+    def __init__(self, column: str, cell: str = "") -> None:
+        super().__init__(
+            f"The column {column!r} holds numbers, but also {cell}. Write a number there, or say that it is missing "
+            "with --na_values."
+        )
+        self.cell = cell
+
+
+def _without(na_values: Collection[str], cells: pd.Series, name: str) -> pd.Series:
+    """A value stands for a text in any letter case, and for a number however that is written."""
+    codes = np.array([min(number.by_mark.values()) for number in map(number_in, na_values) if number], np.float32)
+    if cells.dtype.kind in "iuf":
+        return cells.mask(np.isin(cells.to_numpy(np.float32, na_value=np.nan), codes))
+    words = {value.casefold() for value in na_values}
+
+    def is_missing(text: str) -> bool:
+        number = number_in(text)
+        return text.casefold() in words or (number is not None and np.float32(min(number.by_mark.values())) in codes)
+
+    places, distinct = _factorized(cells, name)
+    return cells.mask(np.array([*(is_missing(as_name(cell)) for cell in distinct), False])[places])
+
+
+def _are_mostly_numbers(distinct: list[object], counts: np.ndarray) -> bool:
+    """Among the cells that are not missing. Bounds such as `> 89` count as numbers only beside more plain ones."""
+    parsed = [_number_in(cell) for cell in distinct[:_SAMPLE]]
+    is_text = np.array([number is None for number in parsed], dtype=bool)
+    is_bound = np.array([number is not None and number.is_bound for number in parsed], dtype=bool)
+    is_plain = np.array([number is not None and bool(number.by_mark) for number in parsed], dtype=bool) & ~is_bound
+    counts = counts[:_SAMPLE]
+    has_few_texts = not is_text.any() or counts[is_plain].sum() > counts[is_text].sum()
+    return has_few_texts and is_bound.sum() <= is_plain.sum()
 
 
 def _number_in(cell: object) -> Number | None:
@@ -227,12 +301,6 @@ def _number_in(cell: object) -> Number | None:
     if word in _TRUTH_VALUES:
         return Number(dict.fromkeys(".,", _TRUTH_VALUES[word]))
     return number_in(word)
-
-
-def _spelt_as_in(categories: list[str], name: str) -> str:
-    """`3` for `3.0`, which is how a column of whole numbers is saved once it has a missing cell."""
-    match = INTEGER_AS_FLOAT.fullmatch(name)
-    return match[1] if match and name not in categories and match[1] in categories else name
 
 
 def _codes(names: list[str], categories: list[str]) -> np.ndarray:

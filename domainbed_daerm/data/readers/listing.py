@@ -1,23 +1,21 @@
 """A list of labelled image files, as folders, manifests and lists give it, and its conversion to a dataset."""
 
 import itertools
-from collections import defaultdict
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
 from ...core.errors import DaermError
 from ...networks.choice import is_large, shape_for_files
 from ...settings.declared import Settings
-from ..domains import Dataset, Domain
+from ..domains import Dataset, domains_of
 from ..files import ImageFiles
 from ..images import usual_side
 from ..names import ordered, tidy
 from ..preprocessing import Preprocessing
 
 LABEL_SEPARATOR = "|"
-_COLUMNS = ("paths", "labels", "domains", "splits", "files", "lines")
+_COLUMNS = ("paths", "labels", "domains", "splits", "subjects")
 
 
 @dataclass
@@ -30,8 +28,8 @@ class Listing:
         Each image's file, and the names of its class and its domain.
     splits
         TRAIN, VAL or TEST. It is empty unless the data fixes the splits.
-    files, lines
-        The manifest or list that names the image, and the line. Both are empty for a folder tree.
+    subjects
+        The number of each image's subject. It is empty unless the data names those.
     has_sets
         Whether a label may be several, joined by LABEL_SEPARATOR.
     """
@@ -40,22 +38,8 @@ class Listing:
     labels: list[str] = field(default_factory=list)
     domains: list[str] = field(default_factory=list)
     splits: list[int] = field(default_factory=list)
-    files: list[Path] = field(default_factory=list)
-    lines: list[int] = field(default_factory=list)
+    subjects: list[int] = field(default_factory=list)
     has_sets: bool = False
-
-    @classmethod
-    def joined(cls, parts: list["Listing"]) -> "Listing":
-        """The rows of all the parts, in order."""
-        whole = cls(has_sets=parts[0].has_sets)
-        for part in parts:
-            for column in _COLUMNS:
-                getattr(whole, column).extend(getattr(part, column))
-        return whole
-
-    def where(self, row: int) -> str:
-        """The file and line of a row, for a message."""
-        return f"{self.files[row]}, line {self.lines[row]}"
 
     def without(self, unwanted: set[str]) -> "Listing":
         """The listing without the rows of the `unwanted` paths, which must leave every domain some."""
@@ -77,16 +61,12 @@ class Listing:
         augment = settings.data_augmentation and is_large(shape)
         images = ImageFiles(self.paths, preprocessing, augment, by_name)
         classes, labels = self._numbered_labels()
-        splits = np.array(self.splits, dtype=np.int8)
-
-        rows_of_domain = defaultdict(list)
-        for row, name in enumerate(self.domains):
-            rows_of_domain[name].append(row)
-        domains = []
-        for name in ordered(rows_of_domain):
-            rows = np.array(rows_of_domain[name])
-            own_splits = splits[rows] if self.splits else None
-            domains.append(Domain(name, images.take(rows), labels[rows], own_splits))
+        names = ordered(self.domains)
+        env_of = {name: env for env, name in enumerate(names)}
+        envs = np.array([env_of[name] for name in self.domains])
+        splits = np.array(self.splits, dtype=np.int8) if self.splits else None
+        subjects = np.array(self.subjects) if self.subjects else None
+        domains = domains_of(names, envs, images, labels, splits, subjects)
         return Dataset(domains, classes, shape, preprocessing)
 
     def _numbered_labels(self) -> tuple[list[str], np.ndarray]:

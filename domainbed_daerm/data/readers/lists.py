@@ -6,16 +6,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+import pandas as pd
+
 from ...core.errors import DaermError
 from ...settings.reading import Reading
 from ..images import EXTENSIONS
 from ..names import split_in, tidy
+from .cells import Origin
 from .listing import Listing
 from .locator import Locator
 
 _LINE = re.compile(r'"?(?P<path>.*?\.\w{3,4})"?[ \t]+"?(?P<label>\S+?)"?')
-# Words in a list's name that say nothing about its domain, as in `photo_train_kfold.txt`.
-_FILLER = re.compile(r"[_.-](list|kfold|labels?|images?)$|^(list|image_list)[_.-]", re.IGNORECASE)
 
 
 def is_list(text: str) -> bool:
@@ -25,11 +26,12 @@ def is_list(text: str) -> bool:
     return match is not None and os.path.splitext(match["path"])[1].lower() in EXTENSIONS
 
 
-def read_list(text: str, file: Path, reading: Reading) -> Listing:
-    """The paths and labels in the `text` of `file`. Their domains are left for `name_domains`."""
+def read_list(text: str, file: Path, reading: Reading) -> tuple[pd.DataFrame, Origin]:
+    """The columns `path` and `label`, from the `text` of `file`."""
     if reading.splits:
         raise DaermError(f"--splits is for a split column or level, and the list {file} has none. Leave it out.")
-    listing = Listing()
+    rows = []
+    lines = []
     locate = None
     for number, line in _numbered_lines(text):
         match = _LINE.fullmatch(line)
@@ -37,11 +39,9 @@ def read_list(text: str, file: Path, reading: Reading) -> Listing:
             raise DaermError(f"{file}, line {number} is not an image's path, a space and a label. Mend it.")
         if locate is None:
             locate = Locator.fitting(reading.start_of_paths(file), match["path"])
-        listing.paths.append(locate(match["path"]))
-        listing.labels.append(tidy(match["label"]))
-        listing.files.append(file)
-        listing.lines.append(number)
-    return listing
+        rows.append((locate(match["path"]), match["label"]))
+        lines.append(number)
+    return pd.DataFrame(rows, columns=["path", "label"], dtype=object), Origin.of_lines(file, lines)
 
 
 def _numbered_lines(text: str) -> Iterator[tuple[int, str]]:
@@ -52,24 +52,7 @@ def _numbered_lines(text: str) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def name_domains(listing: Listing) -> list[str]:
-    """Each row's domain, by the first that tells them apart: the lists' names, their folders, the images' folders."""
-    domain_of = domains_by_file(set(listing.files))
-    return [domain_of[file] for file in listing.files] if domain_of else _domains_by_image_folder(listing)
-
-
-def domains_by_file(files: set[Path]) -> dict[Path, str]:
-    """The domain of each file by its name, or else by its folder's. It is empty if neither tells them apart."""
-    by_file_name = {file: tidy(_FILLER.sub("", split_in(file.stem).rest)) for file in files}
-    by_folder_name = {file: tidy(split_in(file.absolute().parent.name).rest) for file in files}
-    for domain_of in (by_file_name, by_folder_name):
-        names = set(domain_of.values())
-        if len(names) > 1 and "" not in names:
-            return domain_of
-    return {}
-
-
-def _domains_by_image_folder(listing: Listing) -> list[str]:
+def domains_by_image_folder(listing: Listing) -> list[str]:
     """The folders just below the one that holds all images, unless they are classes or splits. Then that one."""
     top = os.path.commonpath(list({os.path.dirname(path) for path in listing.paths}))
     subfolders = []

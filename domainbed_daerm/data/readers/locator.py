@@ -76,7 +76,7 @@ def _other_spellings(written: str) -> list[str]:
     for tail in tails:
         spellings.append(unicodedata.normalize("NFC", tail))
         spellings.append(unicodedata.normalize("NFD", tail))
-    # `write_manifest` writes the bytes of a name that are not UTF-8 as \xe9, and Python holds them as surrogates.
+    # `write_csv` writes the bytes of a name that are not UTF-8 as \xe9, and Python holds them as surrogates.
     spellings.append(_ESCAPED_BYTE.sub(lambda match: chr(0xDC00 + int(match[1], 16)), written))
     return spellings
 

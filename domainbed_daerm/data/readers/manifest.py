@@ -1,181 +1,73 @@
-"""Manifests: a CSV or TSV with a row for each image."""
+"""A table with a column of paths, as a listing of images."""
 
-import csv
-import functools
-import io
-import itertools
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import dataclasses
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+
 from ...core.errors import DaermError
-from ...settings.reading import Reading, warn_of_kept_reading
-from ...storage.atomic import replacing
-from ..names import tidy
-from .header import Header, column_key, find_header
+from ...settings.reading import Reading
+from ..csv_writing import from_cell
+from .cells import numbered_column, texts_of
 from .listing import LABEL_SEPARATOR, Listing
+from .lists import domains_by_image_folder, refuse_renumbered
 from .locator import Locator
-from .split_column import splits_from
-from .text import as_cell, from_cell
-from .unused import warn_of_unused_sites
-
-Columns = dict[str, list[str]]  # the cells of the column that plays each role
+from .roles import column_key
+from .tables import Table
 
 
-def read_manifest(text: str, file: Path, reading: Reading, needs_domain: bool = True) -> Listing:
-    """The labelled images in the `text` of the manifest `file`. Without a column for them, the domains stay empty."""
-    needed = ("path", "label", "domain") if needs_domain else ("path", "label")
-    named = reading.named_columns()
-    names_label_sets = "labels" in named
-    if names_label_sets:
-        named["label"] = named.pop("labels")
-
-    lines = io.StringIO(text, newline="")
-    with _explaining_csv_errors(file):
-        header = find_header(lines, file, named, needed)
-        _refuse_repeated_columns(header, file)
-        line_numbers, columns = _read_columns(lines, header, file)
-        _look_for_sites(text, header, file, named)
-    if not line_numbers:
-        raise DaermError(f"{file} has a header but no rows. Add one row per image.")
-
+def located(table: Table, file: Path, reading: Reading) -> Table:
+    """The manifest of this file, with each path as it is on this machine."""
+    written = [from_cell(cell.strip()) if isinstance(cell, str) else "" for cell in table.roles["path"].tolist()]
+    if "" in written:
+        raise DaermError(f"{table.origin.where(written.index(''))} has no path. Fill it in, or remove the row.")
     locate = Locator(reading.start_of_paths(file))
-    listing = Listing(
-        paths=[locate(path) for path in columns["path"]],
-        labels=columns["label"],
-        domains=columns.get("domain", []),
-        files=[file] * len(line_numbers),
-        lines=line_numbers,
-        has_sets=names_label_sets or header.key_of("label") == "labels",
-    )
-    for role in ("path", "label", "domain"):
-        _refuse_empty_cells(columns.get(role, []), role, listing)
+    paths = pd.Series([locate(path) for path in written], dtype=object)
+    return dataclasses.replace(table, roles=table.roles | {"path": paths})
 
-    split_column = columns.get("split")
-    # A column called `set` or `phase` may be about something else.
-    is_surely_split = "split" in named or header.key_of("split") == "split"
-    if reading.ignore_split_column:
-        if split_column and is_surely_split:
-            warn_of_kept_reading(f"The split column of {file} is ignored, so test rows are trained on.")
-        split_column = None
-    codes = reading.split_codes()
-    listing.splits = splits_from(split_column, columns.get("is_train"), listing.where, codes, is_surely_split)
+
+def listing_of(table: Table, reading: Reading) -> Listing:
+    """The labelled images of a manifest or list that has been `located`."""
+
+    def names_of(role: str) -> list[str]:
+        names, numbers = numbered_column(table.roles[role], role, table.origin, reading)
+        return np.array(names, dtype=object)[numbers].tolist()
+
+    listing = Listing(paths=table.roles["path"].tolist(), labels=names_of("label"))
+    listing.has_sets = "labels" in reading.named_columns() or column_key(str(table.roles["label"].name)) == "labels"
+    if listing.has_sets:
+        _refuse_empty_sets(table)
+    listing.domains = names_of("domain") if "domain" in table.roles else domains_by_image_folder(listing)
+    if "subject" in table.roles:
+        listing.subjects = numbered_column(table.roles["subject"], "subject", table.origin, reading)[1].tolist()
+    if table.splits is not None:
+        listing.splits = table.splits.tolist()
+    if table.is_list:
+        refuse_renumbered(listing)
+    _refuse_repeats(listing, table)
     return listing
 
 
-def read_paths(text: str, file: Path, reading: Reading) -> tuple[list[str], list[str] | None]:
-    """The images of a manifest that need have no labels, and their domains if it has that column."""
-    lines = io.StringIO(text, newline="")
-    with _explaining_csv_errors(file):
-        header = find_header(lines, file, reading.named_columns(), needed=("path",))
-        rows = list(_rows(lines, header))
-        _look_for_sites(text, header, file, reading.named_columns())
-
-    def cells_of(role: str) -> list[str]:
-        cells = []
-        for line, row in rows:
-            cell = from_cell(row[header.places[role]].strip())
-            if not cell:
-                raise DaermError(f"{file}, line {line} has no {role}. Fill in or delete it.")
-            cells.append(cell)
-        return cells
-
-    locate = Locator(reading.start_of_paths(file))
-    paths = [locate(cell) for cell in cells_of("path")]
-    if "domain" not in header.places:
-        return paths, None
-    return paths, [tidy(cell) for cell in cells_of("domain")]
+def _refuse_empty_sets(table: Table) -> None:
+    for row, cell in enumerate(texts_of(table.roles["label"])):
+        if not cell.strip(f"{LABEL_SEPARATOR} "):
+            raise DaermError(f"{table.origin.where(row)} has no label. Fill it in, or remove the row.")
 
 
-def write_manifest(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Write a CSV, or a TSV if `path` is named so, in which no cell can be taken for a formula."""
-    delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
-    with replacing(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file, delimiter=delimiter)
-        writer.writerow(map(_as_text, header))
-        writer.writerows(map(_as_text, row) for row in rows)
-
-
-def _as_text(cell: object) -> str:
-    """A file's name need not be UTF-8, but the CSV must, so other bytes are escaped."""
-    return as_cell(os.fsencode(str(cell)).decode("utf-8", "backslashreplace"))
-
-
-@contextmanager
-def _explaining_csv_errors(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except csv.Error as error:
-        raise DaermError(f"{file} is not valid CSV ({error}). Check its quotation marks.") from error
-
-
-def _refuse_repeated_columns(header: Header, file: Path) -> None:
-    for place in header.places.values():
-        key = header.keys[place]
-        if header.keys.count(key) > 1:
-            raise DaermError(f"{file} has two columns named {key!r}. Remove or rename one.")
-
-
-def _rows(lines: Iterator[str], header: Header) -> Iterator[tuple[int, list[str]]]:
-    """Each row below the header that holds data, with its line number. Short rows are filled up with empty cells."""
-    # Unless it is strict, an unclosed quotation mark swallows the rest of the file as one cell.
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
-    width = len(header.keys)
-    # One cell tells nearly every row from the header. A domain is quickest, since its few names are cached.
-    telling_place = header.places.get("domain", header.places["path"])
-    for row in reader:
-        if not "".join(row).strip():
-            continue
-        row += [""] * (width - len(row))
-        # Files that were joined repeat their header.
-        may_be_header = column_key(row[telling_place]) == header.keys[telling_place]
-        if may_be_header and [column_key(cell) for cell in row[:width]] == header.keys:
-            continue
-        yield header.line + reader.line_num, row
-
-
-def _read_columns(lines: Iterator[str], header: Header, file: Path) -> tuple[list[int], Columns]:
-    """The line number of each row, and the columns."""
-
-    @functools.cache  # so that a million rows share a few strings
-    def name_in(cell: str) -> str:
-        return tidy(from_cell(cell.strip()))
-
-    width = len(header.keys)
-    path_place = header.places["path"]
-    name_places = {role: place for role, place in header.places.items() if role != "path"}
-    line_numbers = []
-    columns: Columns = {role: [] for role in header.places}
-    for line, row in _rows(lines, header):
-        if len(row) > width and "".join(row[width:]).strip():
-            raise DaermError(
-                f"{file}, line {line} has more cells than the header. Quote values with {header.delimiter!r}."
-            )
-        line_numbers.append(line)
-        columns["path"].append(from_cell(row[path_place].strip()))
-        for role, place in name_places.items():
-            columns[role].append(name_in(row[place]))
-    return line_numbers, columns
-
-
-def _look_for_sites(text: str, header: Header, file: Path, named: dict[str, str]) -> None:
-    if "domain" in header.places or "domain" in named:
+def _refuse_repeats(listing: Listing, table: Table) -> None:
+    """With fixed splits an image may serve several domains or labels, if it stays on one side of the split."""
+    if len(set(listing.paths)) == len(listing.paths):
         return
-    lines = itertools.islice(io.StringIO(text, newline=""), header.line, None)
-    rows = [row for _, row in _rows(lines, header)]
-    unused = {}
-    for place, name in enumerate(header.names):
-        if place not in header.places.values():
-            unused[name] = [row[place].strip() for row in rows]
-    warn_of_unused_sites(file, "column", unused)
-
-
-def _refuse_empty_cells(column: list[str], role: str, listing: Listing) -> None:
-    # A set of labels is empty too if it holds nothing but separators.
-    filling = f"{LABEL_SEPARATOR} " if role == "label" and listing.has_sets else ""
-    empty_rows = [row for row, cell in enumerate(column) if not cell.strip(filling)]
-    if empty_rows:
-        raise DaermError(
-            f"{listing.where(empty_rows[0])} has no {role} ({len(empty_rows)} rows in all). Fill in or delete them."
-        )
+    where = table.origin.where
+    first_row_of: dict[str, int] = {}
+    seen = set()
+    for row, (path, label, domain) in enumerate(zip(listing.paths, listing.labels, listing.domains)):
+        first = first_row_of.setdefault(path, row)
+        is_in_same_split = bool(listing.splits) and listing.splits[row] == listing.splits[first]
+        if (path, label, domain) in seen or (row != first and not is_in_same_split):
+            raise DaermError(
+                f"{where(row)} repeats the image of {where(first)}, so it could be both trained on and scored. "
+                "Keep one row. For several labels, name the column `labels` and join them with '|'."
+            )
+        seen.add((path, label, domain))

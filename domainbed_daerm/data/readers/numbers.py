@@ -1,4 +1,4 @@
-"""Numbers as spreadsheets write them: with a decimal point or comma, grouped digits, a currency or a percent sign."""
+"""Numbers as spreadsheets write them: with either decimal mark, grouped digits, a unit or a bound."""
 
 import re
 from collections.abc import Iterable
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 _SPACES = "[ '\u2019\u00a0\u202f\u2009]"  # and apostrophes, which group digits in Switzerland
 _CURRENCY = "[$€£¥₹]"
+_BOUND = re.compile(r"^(?:[<>]=?|[≤≥])\s*|(?<=\d)\+$")  # as for an age above 89, or a value below what can be detected
 _DECORATED = re.compile(
     rf"(?P<sign>[+-]?)(?P<before>{_CURRENCY}?)\s*(?P<inner_sign>-?)(?P<digits>.*?)\s*(?P<after>{_CURRENCY}|%|)",
     re.DOTALL,
@@ -24,10 +25,14 @@ _SPELLINGS = {".": _spelling(r"\.", ","), ",": _spelling(",", r"\.")}
 
 
 class Number(NamedTuple):
-    """A cell's value under each decimal mark with which it can be read, and its currency or percent sign."""
+    """A cell's value under each decimal mark with which it can be read, and its currency or percent sign.
+
+    If it `is_bound`, as `> 89` and `90+` are, its value is that bound.
+    """
 
     by_mark: dict[str, float]
     unit: str = ""
+    is_bound: bool = False
 
     @property
     def is_ambiguous(self) -> bool:
@@ -37,7 +42,7 @@ class Number(NamedTuple):
 
 def number_in(cell: str) -> Number | None:
     """The number that the text of a cell spells, if it does."""
-    cell = cell.strip().replace("\u2212", "-")
+    cell, bounds = _BOUND.subn("", cell.strip().replace("\u2212", "-"))
     if cell.startswith("(") and cell.endswith(")"):  # Accountants write a negative number so.
         cell = f"-{cell[1:-1]}"
     parts = _DECORATED.fullmatch(cell)
@@ -51,7 +56,7 @@ def number_in(cell: str) -> Number | None:
         if match:
             whole = re.sub(r"\D", "", match["whole"])
             by_mark[mark] = float(f"{sign}0{whole}.{match['fraction'] or 0}{match['exponent'] or ''}") / divisor
-    return Number(by_mark, parts["before"] + parts["after"]) if by_mark else None
+    return Number(by_mark, parts["before"] + parts["after"], bounds > 0) if by_mark else None
 
 
 def marks_shown(numbers: Iterable[Number | None]) -> set[str]:

@@ -1,5 +1,6 @@
 """Files that people give as DATA, and that must first be put into another form."""
 
+import os
 from pathlib import Path
 
 from ...core.errors import DaermError
@@ -10,6 +11,7 @@ AS_NPZ = (
 )
 _OTHER_ARRAYS = (".h5", ".hdf5", ".nc", ".pt", ".pth", ".pkl", ".pickle", ".safetensors")
 ARRAY_SUFFIXES = (".npy", ".npz", ".mat", *_OTHER_ARRAYS)
+_PARQUET = (".parquet", ".pq")
 
 _ADVICE = {
     (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar"): (
@@ -26,8 +28,16 @@ _ADVICE = {
 
 
 def is_parquet(path: Path) -> bool:
-    """Whether the file is named as a parquet table."""
-    return path.suffix.lower() in (".parquet", ".pq")
+    """Whether it is a file that is named as a parquet table, or a folder of them as pandas and Spark write it."""
+    if not path.is_dir():
+        return path.suffix.lower() in _PARQUET
+    for _, subfolders, files in os.walk(path):
+        if any("=" not in name for name in subfolders if not name.startswith((".", "_"))):  # as in `site=north`
+            return False
+        data_files = [name for name in files if not name.startswith((".", "_"))]
+        if data_files:
+            return all(name.lower().endswith(_PARQUET) for name in data_files)
+    return False
 
 
 def refuse_other_format(path: Path) -> None:

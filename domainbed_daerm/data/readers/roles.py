@@ -1,10 +1,27 @@
-"""Which columns of a table of features give the label, the domain and the split."""
+"""Which of a table's columns give the label, the domain and the other roles, and which are a model's features."""
 
+import re
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from ...core.errors import DaermError, few
+from ...core.errors import DaermError, few, warn
 from ..columns import Columns
-from .header import USUAL_KEYS, column_key
+
+# For each role, the keys of the columns that may play it, in the order of preference.
+USUAL_NAMES = {
+    "path": ("path", "filepath", "imagepath", "filename", "file", "image"),
+    "label": ("label", "labels", "class"),  # In a manifest, `labels` holds a set of labels for each row.
+    "domain": ("domain",),
+    "subject": (),  # A column of that name may as well hold a school's subjects.
+    "is_train": ("istrain",),
+    "split": ("split", "subset", "partition", "set", "usage", "phase"),
+}
+_NO_LETTERS = re.compile(r"[\W_]")
+
+
+def column_key(name: str) -> str:
+    """A column's name without its case, spaces and punctuation."""
+    return _NO_LETTERS.sub("", name.lower())
 
 
 def role_places(
@@ -26,27 +43,26 @@ def role_places(
     known
         The columns of the model that the table is for. Its features play no role unless --columns says so.
     """
-    if named.get("path") or named.get("labels"):
-        raise DaermError(f"{table} is read as a table of features, which has one `label` for each row and no images.")
     free = {place: name for place, name in enumerate(names) if name not in dropped}
-
     places = {}
     for role, name in named.items():
         if not name:
             continue
-        place = _place_of(name, free, table)
+        place = place_of(name, free, table)
         if place is None:
             raise DaermError(f"{table} has no column {name!r} for the {role}. It has {few(list(free.values()), 30)}.")
         places[role] = place
         del free[place]
 
-    features = {column_key(name) for name in known.names} if known else set()
-    free = {place: name for place, name in free.items() if column_key(name) not in features}
-    for role in ("label", "domain", "is_train", "split"):
+    if known:
+        features = set(known.names)
+        respelt = {column_key(name) for name in features.difference(names)}
+        free = {place: name for place, name in free.items() if name not in features and column_key(name) not in respelt}
+    for role in USUAL_NAMES:
         if role in named:
             continue
-        for name in _usual_names(role, free.values(), known):
-            place = _place_of(name, free, table)
+        for name in _usual_names(role, free.values(), known, is_manifest="path" in places):
+            place = place_of(name, free, table)
             if place is not None:
                 places[role] = place
                 del free[place]
@@ -54,21 +70,66 @@ def role_places(
     return places
 
 
-def _usual_names(role: str, names: Collection[str], known: Columns | None) -> list[str]:
-    usual = list(USUAL_KEYS[role])
-    if role == "split":
-        return usual + [name for name in names if "split" in column_key(name)]
+def _usual_names(role: str, names: Collection[str], known: Columns | None, is_manifest: bool) -> list[str]:
+    usual = list(USUAL_NAMES[role])
     if known and role in known.roles:
         return [known.roles[role], *usual]
-    return usual
+    if role != "split":
+        return usual
+    others = [name for name in names if "split" in name.lower()]
+    if is_manifest and len(others) > 1 and set(usual).isdisjoint(map(column_key, names)):
+        warn(f"The columns {few(others)} are ignored. Name one in --columns split=NAME")
+        return usual
+    return usual + others
 
 
-def _place_of(wanted: str, free: dict[int, str], table: str) -> int | None:
+def place_of(wanted: str, free: Mapping[int, str], table: str) -> int | None:
     """Where the column is that is spelt so, or failing that, the one with the same `column_key`."""
     key = column_key(wanted)
-    exact = [place for place, name in free.items() if name == wanted]
-    alike = [place for place, name in free.items() if key and column_key(name) == key]
-    places = exact or alike
+    places = [place for place, name in free.items() if name == wanted]
+    places = places or [place for place, name in free.items() if key and column_key(name) == key]
     if len(places) > 1:
-        raise DaermError(f"{table} has several columns named {wanted!r}. Remove or rename all but one.")
+        refuse_repeated([wanted], table)
     return places[0] if places else None
+
+
+def feature_places(known: Columns, names: Sequence[str], table: str) -> list[int | None]:
+    """Where each of a model's columns is among a table's `names`: as it is spelt, or else by its `column_key`.
+
+    It is None for a column that never varied in training. That has no effect, so it need not be there.
+    """
+    place_by_name = {name: place for place, name in enumerate(names)}
+    unused = set(known.unused)
+    wanted = set(known.names) - unused
+    if len(place_by_name) < len(names):
+        refuse_repeated([name for name, count in Counter(names).items() if count > 1 and name in wanted], table)
+    if not wanted <= place_by_name.keys():
+        place_by_name |= _respelt_places(known.names, wanted - place_by_name.keys(), names, table)
+    return [None if name in unused else place_by_name[name] for name in known.names]
+
+
+def _respelt_places(known: Sequence[str], absent: set[str], names: Sequence[str], table: str) -> dict[str, int]:
+    known_names = set(known)
+    alike = defaultdict(list)
+    for place, name in enumerate(names):
+        if name not in known_names:
+            alike[column_key(name)].append(place)
+    # `CD4+` must not stand in for `CD4-`, so a key counts only if it tells the model's columns apart.
+    key_counts = Counter(map(column_key, known))
+    keys = {name: column_key(name) for name in known if name in absent}
+    found = {name: alike[key] if key and key_counts[key] == 1 else [] for name, key in keys.items()}
+
+    missing = [name for name, places in found.items() if not places]
+    if missing:
+        raise DaermError(
+            f"{table} lacks the columns {few(missing, 30)}, on which the model was trained. Add or rename them; "
+            "a column's cells may be empty."
+        )
+    refuse_repeated([name for name, places in found.items() if len(places) > 1], table)
+    return {name: places[0] for name, places in found.items()}
+
+
+def refuse_repeated(names: list[str], table: str) -> None:
+    """Stop if there are any `names`, which are those that several columns have."""
+    if names:
+        raise DaermError(f"{table} has several columns named {few(names)}. Remove or rename all but one.")

@@ -5,14 +5,21 @@ import itertools
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from ...core.errors import DaermError
 from ...core.progress import progress
-from .header import Header
 
 _ROWS_AT_ONCE = 256
 _FILLING = ' \t\n"\u00a0\x1a'  # A row of only these is blank. Old Windows programs end a file with the last.
+
+
+class Header(NamedTuple):
+    """The line that names the columns: its number from 1, what separates its cells, and those cells."""
+
+    line: int
+    delimiter: str
+    names: list[str]
 
 
 class Rows:
@@ -58,7 +65,7 @@ class Rows:
         width = len(self.header.names)
         filling = delimiter + _FILLING
         header_lines = list(itertools.islice(text, self.header.line))
-        header_text = header_lines[-1].removeprefix("\ufeff")
+        header_text = header_lines[-1]
         header_repeats = (header_text, "\ufeff" + header_text)
 
         next_number = self.header.line + 1

@@ -13,9 +13,7 @@ Column = Sequence[str] | None
 _SPLIT_OF_FLAG = {"1": TRAIN, "true": TRAIN, "yes": TRAIN, "0": VAL, "false": VAL, "no": VAL}
 
 
-def splits_from(
-    split: Column, is_train: Column, where: Callable[[int], str], codes: Mapping[str, str], is_sure: bool = True
-) -> list[int]:
+def splits_from(split: Column, is_train: Column, where: Callable[[int], str], codes: Mapping[str, str]) -> list[int]:
     """TRAIN, VAL or TEST for each row, or an empty list if neither column says.
 
     Parameters
@@ -26,8 +24,6 @@ def splits_from(
         Says for a row's number where the user can find that row.
     codes
         The split that --splits gives to each code.
-    is_sure
-        Whether `split` is surely about splits. If not, it is ignored unless most of its cells name one.
     """
     if codes and not split:
         raise DaermError("--splits is given, but there is no split column. Name it with --columns split=NAME.")
@@ -37,7 +33,7 @@ def splits_from(
         return None if named == WHOLE else named
 
     by_flag = _read(is_train or [], _split_of_flag, where, "is_train", "Write true or false")
-    if not split or not (is_sure or codes or mostly_names_splits(split)):
+    if not split:
         return by_flag
     advice = "Write train, val or test, say what each code means with --splits, as in --splits 0=train,1=val,2=test"
     by_name = _read(split, split_of_name, where, "split", advice)

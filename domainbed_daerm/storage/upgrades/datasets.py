@@ -9,6 +9,7 @@ _READING_OF_VERSION_1 = {
     "assume_domain_class": True,
     "ignore_split_column": True,
     "keep_number_spellings": True,
+    "keep_letter_cases": True,
     "bands_come_first": True,
 }
 # Those releases read no publisher's config, took no digest of weights, and stored no preprocessing for float arrays.
@@ -23,6 +24,9 @@ def upgraded_entry(stored: dict[str, Any]) -> dict[str, Any]:
         fields["reading"] = dict(_READING_OF_VERSION_1)
     if stored["version"] <= 2:  # Those releases took vectors on whatever scale they had.
         fields["reading"] = {**fields.get("reading", {}), "keep_scale": True}
+    for names in (stored["domains"], stored.get("classes", [])):
+        if len({name.casefold() for name in names}) < len(names):  # Earlier releases took such names for different.
+            fields["reading"] = {**fields.get("reading", {}), "keep_letter_cases": True}
     return fields
 
 

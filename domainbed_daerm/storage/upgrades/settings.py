@@ -75,7 +75,14 @@ def upgraded_run_settings(checkpoint: Mapping[str, Any], job: Mapping[str, Any])
     # Before `backbone_config`, a backbone had timm's statistics for its name, whatever lay beside its weights.
     # Before `standardize`, vectors kept their scale.
     # Before `table_network`, they had DomainBed's MLP. Before `matched_domains`, no step matched any.
-    as_before = {"backbone_config": {}, "standardize": False, "table_network": False, "matched_domains": 0.0}
+    # Before `screen_columns`, every cell was believed.
+    as_before = {
+        "backbone_config": {},
+        "standardize": False,
+        "table_network": False,
+        "matched_domains": 0.0,
+        "screen_columns": False,
+    }
     return {**as_before, **_stored_run_settings(checkpoint, job)}
 
 
