@@ -77,11 +77,11 @@ def _rehearse(file: Path, algorithm: str, calibrate: str) -> list[Rehearsal]:
     driver = Driver(
         Feed([domain.inputs for domain in domains], torch.device("cpu")),
         read_labels=lambda: [domain.labels for domain in domains],
-        total_steps=prepared.steps,
     )
     shape = prepared.dataset.input_shape
     classes = len(dataset.classes)
-    return list(rehearse(lambda count: prepared.kind(shape, classes, count, prepared.hparams), driver, 0, False))
+    steps = prepared.hparams["rehearsal_steps"]
+    return list(rehearse(lambda count: prepared.kind(shape, classes, count, prepared.hparams), driver, steps, 0, False))
 
 
 def fitted(objectives: Sequence[Objective]) -> Tensor:

@@ -11,6 +11,7 @@ __all__ = [
     "ERM",
     "Adapter",
     "DAClassifier",
+    "DAControl",
     "DAERMPlus",
     "DAMatch",
     "DaermError",
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
     from .comparing import compare
     from .core.errors import DaermError
     from .estimator import DAClassifier
-    from .method.algorithms import DACORAL, DAERM, DAMMD, ERM, DAERMPlus, DAMatch, register_algorithm
+    from .method.algorithms import DACORAL, DAERM, DAMMD, ERM, DAControl, DAERMPlus, DAMatch, register_algorithm
     from .method.penalties.coral import coral_penalty
     from .method.penalties.mmd import mmd_penalty
     from .model import load

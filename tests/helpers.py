@@ -26,7 +26,7 @@ ADAPTIVE = [name for name, kind in ALGORITHMS.items() if name != kind.baseline]
 CHECKOUT = Path(os.environ.get("DOMAINBED_DIR") or "~/DomainBed").expanduser()
 ROOT = Path(__file__).parent.parent
 TINY = {"mlp_width": 32, "mlp_depth": 3, "mlp_dropout": 0.0, "bottleneck_dim": 32, "lr": 0.01, "batch_size": 16}
-TINY |= {"proto_steps": 5, "proto_lr": 0.001, "proto_scale": 1}
+TINY |= {"proto_steps": 5, "proto_lr": 0.001, "proto_scale": 1, "rehearsal_steps": 0}
 # What docs/upgrading.md gives for the paper's model on a network that is trained from scratch.
 UNMENDED = {"centred_scale": None, "proto_sketch": 0, "virtual_domains": 0, "proto_redraw": 0, "weight_average": False}
 

@@ -114,7 +114,7 @@ class DomainEncoder(Encoder):
 
     def learn(self, driver: Driver, job_seed: int) -> PhaseOne:
         """See `Encoder.learn`."""
-        result = cached_phase_one(self.embedding, self.size, self.settings, driver, self._pretrain_and_embed)
+        result = cached_phase_one(self.embedding, self.settings, driver, self._pretrain_and_embed)
         self.set_prototypes(result.points_by_domain)
         return result
 

@@ -11,14 +11,19 @@ from torch import Tensor, nn
 from ..settings.declared import Settings
 from ..storage.cache import cached
 from ..storage.tensors import prefixed, under
-from ..storage.upgrades.settings import later_pretraining_settings
 from .driver import Driver
 
 # Raise this whenever the same data and settings would give another Φ, so that cached ones go unused.
-_RECIPE_VERSION = 1
-# One hash gives both the seed of Φ and its key in the cache. So `proto_points` changes the seed too, though it only
-# says how many embedded points an entry holds.
-_SEEDING_SETTINGS = (
+_RECIPE_VERSION = 2
+# The settings that have a say in Φ, or in the points that an entry holds, beside those that show in Φ's layers.
+_SETTINGS_OF_PHASE_ONE = (
+    "backbone",
+    "backbone_config",
+    "proto_source",
+    "proto_blends",
+    "proto_augmented",
+    "proto_sketch",
+    "fast",
     "proto_steps",
     "proto_domains",
     "proto_batch_size",
@@ -47,32 +52,29 @@ class PhaseOne:
 
 def cached_phase_one(
     embedding: nn.Sequential,
-    size: int,
     settings: Settings,
     driver: Driver,
     run: Callable[[Driver, int], PhaseOne],
 ) -> PhaseOne:
     """Give `embedding` its trained weights, by calling `run(driver, seed)` or from the cache.
 
-    The seed comes from the training data and from the settings of the first phase, and not from the job. So all
-    hyperparameter draws of a trial share one Φ. Each trial splits the data anew, and so trains its own.
+    The seed comes from the training data alone. So all hyperparameter draws of a trial share one Φ, and two settings of
+    the first phase start from the same weights and episodes. Each trial splits the data anew, and so has its own seed.
 
     Parameters
     ----------
     embedding : torch.nn.Sequential
         Φ, whose first part is its backbone.
-    size : int
-        The width of its output.
     settings : Settings
     driver : Driver
     run : callable
         Trains `embedding` in place, and embeds the training domains.
     """
     digests = driver.inputs.digests()
-    recipe = _recipe(embedding[0], size, settings, digests)
+    seed = int(hashlib.sha256(json.dumps(digests).encode()).hexdigest()[:15], 16)
 
     def compute() -> dict[str, Tensor]:
-        result = run(driver, int(recipe[:15], 16))
+        result = run(driver, seed)
         tensors = {name: torch.tensor(value, dtype=torch.float64) for name, value in result.logged.items()}
         for position, points in enumerate(result.points_by_domain):
             tensors[f"points.{position}"] = points
@@ -81,7 +83,7 @@ def cached_phase_one(
     if driver.cache_label is None:
         tensors = compute()
     else:
-        key = _cache_key(recipe, embedding, settings, driver.inputs.device)
+        key = _cache_key(digests, embedding, settings, driver.inputs.device)
         tensors = cached(key, driver.cache_label, compute)
     embedding.load_state_dict(under("embedding.", tensors))
     embedding.cpu()
@@ -92,30 +94,21 @@ def cached_phase_one(
     )
 
 
-def _recipe(backbone: nn.Module, size: int, settings: Settings, digests: list[str]) -> str:
-    """A hash of the data, the settings and the backbone's first weights."""
-    values = {name: getattr(settings, name) for name in _SEEDING_SETTINGS}
-    values["bf16"] = bool(settings.bf16)
-    recipe = hashlib.sha256(json.dumps([_RECIPE_VERSION, digests, list(values.values()), size]).encode())
-    for tensor in backbone.state_dict().values():
-        recipe.update(tensor.cpu().contiguous().numpy().tobytes())
-    return recipe.hexdigest()
-
-
-def _cache_key(recipe: str, embedding: nn.Module, settings: Settings, device: torch.device) -> str:
-    """`recipe`, and all else that could tell a cached Φ from the one that this job would compute, even by rounding."""
+def _cache_key(digests: list[str], embedding: nn.Module, settings: Settings, device: torch.device) -> str:
+    """A hash of all that could tell a cached Φ from the one that this job would compute, even by rounding."""
     # In training mode, a layer's flag shows whether it is a frozen batch norm.
     embedding.train()
-    layers = [(type(layer).__name__, layer.extra_repr(), layer.training) for layer in embedding.modules()]
+    layers = [
+        (name, type(layer).__name__, layer.extra_repr(), layer.training) for name, layer in embedding.named_modules()
+    ]
     embedding.eval()
     are_trained = [parameter.requires_grad for parameter in embedding.parameters()]
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.get_num_threads()
+    values = {name: getattr(settings, name) for name in _SETTINGS_OF_PHASE_ONE}
+    buffers = [name for name, _ in embedding.named_buffers()]
 
-    parts: list[object] = [recipe, settings.backbone, layers, are_trained, torch.__version__, hardware]
-    parts += [name for name, _ in embedding.named_buffers() if name.endswith("input_scale")]
-    parts += later_pretraining_settings(settings).items()
-    if settings.fast:
-        parts.append(("fast", [settings.bf16]))
-    if settings.backbone_config:
-        parts.append(("backbone_config", json.dumps(settings.backbone_config, sort_keys=True)))
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+    parts = [_RECIPE_VERSION, digests, values, layers, buffers, are_trained, torch.__version__, hardware]
+    key = hashlib.sha256(json.dumps(parts, sort_keys=True).encode())
+    for tensor in embedding.state_dict().values():
+        key.update(tensor.cpu().contiguous().numpy().tobytes())
+    return key.hexdigest()

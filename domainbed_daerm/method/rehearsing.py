@@ -1,7 +1,8 @@
 """How a driver gets the rehearsals to which `calibrate: auto` fits its weights.
 
 The weights must be judged on sites that the network has not seen. So each third of the training sites is left out of
-a shorter training in turn. No validation or test domain takes part.
+a short training in turn. No validation or test domain takes part. The length of those trainings does not depend on the
+job's, so that a short job is the start of a long one.
 """
 
 import dataclasses
@@ -24,13 +25,11 @@ from .main_phase import main_steps
 
 _FOLDS = 3
 _DRAWS_IN_A_FOLD = 3  # of supports of each kind, from its sites in turn
-_SHARE_OF_STEPS = 0.5  # of the main training's
-_STEP_RANGE = (25, 500)  # with fewer, the network is too poor to judge by
 
 Build = Callable[[int], ERM]  # gives an untrained algorithm for so many training domains
 
 
-def fit_calibrator(calibrator: Calibrator, build: Build, driver: Driver, seed: int, balanced: bool) -> None:
+def fit_calibrator(calibrator: Calibrator, build: Build, driver: Driver, steps: int, seed: int, balanced: bool) -> None:
     """Fit the calibrator's weights to this job's training sites, or say why the shared weights stay.
 
     The job's random state is left alone, so the main training is the same with and without this.
@@ -42,37 +41,34 @@ def fit_calibrator(calibrator: Calibrator, build: Build, driver: Driver, seed: i
         Takes a number of training domains, and gives a new algorithm like the job's.
     driver : Driver
         The job's.
+    steps : int
+        Those of each training.
     seed : int
     balanced : bool
         Whether every class is to count alike, and not every row.
     """
-    obstacle = _obstacle(calibrator, driver)
+    obstacle = _obstacle(calibrator, driver, steps)
     if obstacle:
         driver.say(f"calibrate auto keeps the shared weights, since {obstacle}.")
         return
-    rehearsals = driver.inputs.ranks.on_first(lambda: list(rehearse(build, driver, seed, balanced)))
+    rehearsals = driver.inputs.ranks.on_first(lambda: list(rehearse(build, driver, steps, seed, balanced)))
     calibrator.fit(rehearsals)
     driver.say(f"calibrate auto fitted its weights to {len(rehearsals)} rehearsals on training domains.")
 
 
-def _obstacle(calibrator: Calibrator, driver: Driver) -> str | None:
+def _obstacle(calibrator: Calibrator, driver: Driver, steps: int) -> str | None:
     if not calibrator.takes_vectors:
         return "rehearsing on images costs too much"
     if len(driver.inputs.sources) < _FOLDS:
         return f"rehearsing needs {_FOLDS} training domains"
-    if _steps(driver) < _STEP_RANGE[0]:
-        return "there are too few steps to rehearse"
+    if steps == 0:
+        return "rehearsal_steps is 0"
     if driver.read_labels()[0].ndim > 1:
         return "an input has several labels"
     return None
 
 
-def _steps(driver: Driver) -> int:
-    most = _STEP_RANGE[1]
-    return most if driver.total_steps is None else min(int(_SHARE_OF_STEPS * driver.total_steps), most)
-
-
-def rehearse(build: Build, driver: Driver, seed: int, balanced: bool) -> Iterator[Rehearsal]:
+def rehearse(build: Build, driver: Driver, steps: int, seed: int, balanced: bool) -> Iterator[Rehearsal]:
     """The rehearsals of all folds. The parameters are those of `fit_calibrator`."""
     feed = dataclasses.replace(driver.inputs, labels=driver.read_labels(), ranks=ALONE, workers=0)
     rng = np.random.default_rng([seed, 2])
@@ -82,7 +78,7 @@ def rehearse(build: Build, driver: Driver, seed: int, balanced: bool) -> Iterato
         trained_on = sorted(set(order) - set(left_out))
         with seeded(seed + fold):
             twin = build(len(trained_on)).to(feed.device)
-        _train(twin, _only(feed, trained_on), _steps(driver))
+        _train(twin, _only(feed, trained_on), steps)
         for position in itertools.islice(itertools.cycle(left_out), _DRAWS_IN_A_FOLD):
             yield from rehearse_site(twin.views_of, _reader(feed, position), feed.labels[position], rng, balanced)
 

@@ -126,7 +126,9 @@ class Bridged(ERM, AdaptsToEnvironments):
         self._check_before_pretraining(environments, sources)
         self.start(driver)
         if self.calibrator is not None and settings.calibrate == "auto":
-            fit_calibrator(self.calibrator, self.untrained_twin, driver, self.status.seed, settings.class_balanced)
+            seed = getattr(script_args(), "seed", self.status.seed)  # as for DomainBed's own algorithms
+            steps = settings.rehearsal_steps
+            fit_calibrator(self.calibrator, self.untrained_twin, driver, steps, seed, settings.class_balanced)
         whole = environments[0].whole
         self.status.input_size = typical_size(sources)
         self.status.classes = [str(name) for name in getattr(whole, "classes", [])]

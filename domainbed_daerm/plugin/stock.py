@@ -179,10 +179,10 @@ class Additions:
         driver = Driver(
             self._training_inputs,
             read_labels=lambda: [labels_of(environment.in_split) for environment in environments],
-            total_steps=script_variable("n_steps"),
         )
         seed = getattr(script_args(), "seed", 0)
-        fit_calibrator(self._calibrator, stand_in, driver, seed, bool(self.hparams.get("class_balanced")))
+        balanced = bool(self.hparams.get("class_balanced"))
+        fit_calibrator(self._calibrator, stand_in, driver, self.settings.rehearsal_steps, seed, balanced)
 
     def _trained(self) -> Any:
         return PredictingPart(self.algorithm, self.stock_class, self._names)

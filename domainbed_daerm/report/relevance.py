@@ -60,7 +60,12 @@ _WITH_MLP_DISCRIMINATOR = ("DANN", "CDANN", "ADRMX")
 
 # Of the adaptive algorithms' settings, these also act on the baselines of `daerm train`.
 _NEED_NO_PROTOTYPE = {"weight_average", "average_power", "calibrate", "virtual_domains", "bf16", "torch_compile"}
-_NEED_NO_PROTOTYPE |= {"proto_points", "class_mix", "matched_domains"}  # they are details of `calibrate`
+_NEED_NO_PROTOTYPE |= {
+    "proto_points",
+    "class_mix",
+    "matched_domains",
+    "rehearsal_steps",
+}  # they are details of `calibrate`
 _OF_PRETRAINING = {"proto_domains", "proto_batch_size", "proto_support_frac", "proto_lr", "proto_weight_decay"}
 _OF_PRETRAINING |= {"proto_mixup", "proto_blends"}
 _OF_VIT = {"vit_dropout", "vit_attn_tune", "dinov2"}
@@ -82,7 +87,7 @@ def added_by_plugin(run: Run) -> list[str]:
         return []
     names = []
     if run.hparams["calibrate"] != "none":
-        names += ["calibrate", "class_mix", "proto_points"]
+        names += ["calibrate", "class_mix", "proto_points", "rehearsal_steps"]
     if run.hparams["weight_average"]:
         names += ["weight_average", "average_power"]
     return names
@@ -153,6 +158,8 @@ def _switched_off(hparams: Mapping[str, Any]) -> set[str]:
         ignored.add("average_power")
     if hparams.get("calibrate") == "none":
         ignored |= {"class_mix", "matched_domains"}
+    if hparams.get("calibrate", "auto") != "auto":
+        ignored.add("rehearsal_steps")
     if hparams.get("optimizer") == "adam":
         ignored.add("momentum")
     return ignored

@@ -148,6 +148,9 @@ class Settings:
     calibrate: str = _adaptive(
         "none", "How to fit the network to a domain: none, auto, both (for moments+classes), or names joined by +."
     )
+    rehearsal_steps: int = _adaptive(
+        200, "The steps of each of the three trainings for `calibrate: auto`. With 0, the shared weights stay.", ge=0
+    )
     class_mix: Literal["support", "training"] | None = _adaptive(
         None, "Whose class mix the inputs to classify have. With null, their own if they are known, or else training's."
     )
@@ -221,7 +224,7 @@ class Settings:
 
 DECLARED = declarations(Settings)
 # The adaptive settings that need no prototype, and that the plugin also gives to DomainBed's own algorithms.
-FOR_ANY_ALGORITHM = ("calibrate", "class_mix", "proto_points", "weight_average", "average_power")
+FOR_ANY_ALGORITHM = ("calibrate", "rehearsal_steps", "class_mix", "proto_points", "weight_average", "average_power")
 
 
 def names_in(scope: str) -> list[str]:

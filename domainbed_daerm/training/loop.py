@@ -113,7 +113,8 @@ class Loop:
         algorithm = self.algorithm
         assert isinstance(algorithm, ERM) and algorithm.calibrator is not None
         balanced = algorithm.settings.class_balanced or self.prepared.job.metric != ACCURACY.name
-        fit_calibrator(algorithm.calibrator, algorithm.untrained_twin, driver, algorithm.status.seed, balanced)
+        steps = algorithm.settings.rehearsal_steps
+        fit_calibrator(algorithm.calibrator, algorithm.untrained_twin, driver, steps, algorithm.status.seed, balanced)
 
     def _train(self) -> None:
         algorithm = self.algorithm

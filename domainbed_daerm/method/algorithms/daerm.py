@@ -25,7 +25,7 @@ from ...data.feeding.plans import Batch
 from ...data.feeding.support import Support
 from ...networks.choice import width_of
 from ...networks.classifiers import Classifier, NetworkParts
-from ..ablations import VARIANTS
+from ..ablations import VARIANTS, Variant
 from ..additions.centring import make_centring
 from ..additions.gain import make_gain
 from ..by_hand import ByHand
@@ -79,7 +79,7 @@ class DAERM(ERM):
 
     def make_network(self) -> Classifier:
         """Build Φ and the classifier, each on a backbone of its own."""
-        variant = VARIANTS[self.settings.proto_source]  # by default, it replaces nothing
+        variant = self.variant()
         self.settings = variant.applied_to(self.settings)
         self.encoder = variant.encoder(self.make_backbone, self.task, self.settings)
         self.by_hand = ByHand(self.name, self.settings)
@@ -92,6 +92,10 @@ class DAERM(ERM):
         parts = NetworkParts(backbone, self.make_head, self.settings, self.num_domains, self.encoder.width)
         network_class = variant.network or AdaptiveNetwork
         return network_class(parts)
+
+    def variant(self) -> Variant:
+        """The parts that an ablation replaces. By default there are none."""
+        return VARIANTS[self.settings.proto_source]
 
     def prepare(self, driver: Driver) -> None:
         """Steps 1 and 2: learn Φ, and fix the training domains' prototypes."""

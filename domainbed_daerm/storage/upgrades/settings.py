@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...settings.declared import Settings
-
 # What each later setting was, in effect, before it existed.
 BEFORE_DECLARED = {
     "normalise_all": False,
@@ -95,13 +93,3 @@ def _stored_run_settings(checkpoint: Mapping[str, Any], job: Mapping[str, Any]) 
         return upgraded_hparams(records[0]["hparams"])
     defaults = {} if job.get("algorithm") == "DAERMPlus" else _FIRST_DEFAULTS
     return {**defaults, **job.get("hparams", {}), **BEFORE_DECLARED}
-
-
-def later_pretraining_settings(settings: Settings) -> dict[str, Any]:
-    """The settings of the first phase that came later, where they differ from how it was before.
-
-    A cache key holds only these of them, so that the entries of the first release are still found.
-    """
-    as_before = {"proto_blends": 0.5, "proto_augmented": True, "proto_source": "prototype", "proto_sketch": 0}
-    values = {name: getattr(settings, name) for name in as_before}
-    return {name: value for name, value in values.items() if value != as_before[name]}
