@@ -92,6 +92,7 @@ class Work:
         else:
             model = fit(*training, self.method, seed=self.seed, quiet=True, allow_suspect=True)
         about = {"data": self.file.stem, "method": self.method, "seed": self.seed}
+        about["training_sites"] = len(set(training[2]))
         about["seconds"] = time.process_time() - began
         for site in test_sites:
             for kind, support, scored in sites.supports(site):

@@ -17,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from .core.errors import DaermError, few, warn
 from .core.progress import progress_hidden
 from .data.in_memory import refuse_other_orders
+from .data.names import spelt_as_in
 from .evaluation.site_model import SiteModel
 from .settings.job import RECOMMENDED
 from .training.fitting import fit
@@ -208,6 +209,8 @@ class DAClassifier(ClassifierMixin, BaseEstimator):
             The true labels, and how much each row counts.
         """
         refuse_other_orders(X=X, y=y)
+        if all(isinstance(label, str) for label in np.ravel(y)):  # `fit` has read them in one letter case
+            y = spelt_as_in(self.classes_.tolist(), np.ravel(y))
         return accuracy_score(y, self.predict(X, groups), sample_weight=sample_weight)
 
     def _as_in_training(self, X: Any) -> Any:

@@ -89,6 +89,8 @@ def unlabelled(x: Any, domains: Any, intake: Intake, settings: Settings) -> Unla
     intake, settings
         Those of the model.
     """
+    if isinstance(x, pd.Series) and intake.columns is not None:  # it is one row
+        x = x.to_frame().T.infer_objects()
     refuse_other_orders(x=x, domains=domains)
     if isinstance(x, (str, os.PathLike)):
         path = Path(x).expanduser()

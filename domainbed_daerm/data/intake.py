@@ -1,6 +1,7 @@
 """Turns what users give a trained model, from tensors to folders of images, into batches of its inputs."""
 
 import copy
+import dataclasses
 import itertools
 import math
 import os
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from ..core.errors import DaermError, warn
 from ..core.progress import progress
 from ..settings.reading import Reading
-from .checks.believed import cell_doubts, column_doubts
+from .checks.believed import category_doubts, cell_doubts, column_doubts
 from .column_transform import ColumnLayer, ColumnTransform
 from .columns import Columns
 from .features import FrozenBackbone
@@ -78,11 +79,26 @@ class Intake:
         if self.transform is None or self.transform.usual is None or self._layer is None or not batches:
             return self, []
         stride = sum(map(len, batches)) // _JUDGED_ROWS + 1
-        numbers = self.transform.numbers_of(torch.cat([x[::stride] for x in batches]))
+        rows = torch.cat([x[::stride] for x in batches]).detach().float().cpu()
+        numbers = self.transform.numbers_of(rows)
         site = copy.copy(self)
         site._limits = self.transform.usual.limits_for(numbers)
         site._layer = self._layer.at_site(site._limits)
-        return site, column_doubts(self.transform, site._limits, numbers)
+        doubts = column_doubts(self.transform, site._limits, numbers)
+        return site, doubts + category_doubts(self.columns, self.columns, rows.numpy())
+
+    def without_foreign_columns(self, x: Tensor) -> tuple[Tensor, list[str]]:
+        """Raw rows that came after the support, without the columns that have changed their unit since."""
+        if self.transform is None or self.transform.usual is None or self._limits is None:
+            return x, []
+        numbers = self.transform.numbers_of(x[:: len(x) // _JUDGED_ROWS + 1])
+        own = self.transform.usual.limits_for(numbers)
+        is_new = own.is_foreign & ~self._limits.is_foreign
+        if not is_new.any():
+            return x, []
+        places = torch.from_numpy(self.transform.number_places[is_new])
+        new = dataclasses.replace(own, is_foreign=is_new, is_empty=np.zeros_like(is_new))
+        return x.index_fill(1, places, math.nan), column_doubts(self.transform, new, numbers)
 
     def wild_cells(self, x: Tensor, where: Callable[[int], str] | None = None) -> list[str]:
         """A sentence on those cells of these raw rows that count as missing, if there are any."""

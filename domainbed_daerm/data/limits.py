@@ -27,11 +27,12 @@ _MOST_FOREIGN = 20  # with more such columns, or with most, it is the whole site
 _STANDING_OUT = 4  # a foreign column is so many times as odd as the columns of such a shift
 _OUTERMOST = 2  # the site that is furthest from the middle one is taken to be twice as far as most
 
-_NINES = (-99999, -9999, -999, -99, 99, 999, 9999, 99999)
-_USUAL_CODES = (*_NINES, -9, -1, 0)
-_FEWEST_REPEATS = 3  # of any other whole number that is to count as a code
-_FEWEST_VALUES = 10  # in a column with fewer different ones, a gap is no sign of a code
+_NINES = (99, 777, 888, 999, 8888, 9999, 99999)  # These, and their negatives, are codes even if all sites have them.
+_BIG_CODES = (*_NINES, *(-code for code in _NINES))
+_USUAL_CODES = (*_BIG_CODES, -9, -8, -7, -2, -1, 0, 9)
 _GAP = 1.5  # in spreads, between a code and the nearest other value
+_FEWEST_STRAYS = 3  # cells,
+_STRAY_SHARE = 0.05  # and this share of a site's, make a cluster of their own
 
 
 @dataclass(frozen=True)
@@ -108,10 +109,18 @@ class UsualColumns:
 
         Each site is first held against the majority, so that its own faults do not become part of what is usual.
         """
-        majority = cls._of_majority([_Sorted(numbers) for numbers in sites])
-        limits = [majority.limits_for(numbers) for numbers in sites]
-        usual = cls._of_all([own.applied(numbers) for own, numbers in zip(limits, sites)])
-        return usual, [dataclasses.replace(own, is_empty=own.is_empty & ~usual.never_varied) for own in limits]
+        low_codes, high_codes = _big_codes_in(np.concatenate(sites))
+        sites = [np.where((numbers <= low_codes) | (numbers >= high_codes), np.nan, numbers) for numbers in sites]
+        majority = cls._of_majority([_Sorted(_without_columns_of_a_code(numbers)) for numbers in sites])
+        found = [majority.limits_for(numbers) for numbers in sites]
+        usual = cls._of_all([own.applied(numbers) for own, numbers in zip(found, sites)])
+
+        limits = []
+        for own in found:
+            lows = np.fmax(own.lows, _just_above(low_codes))
+            highs = np.fmin(own.highs, -_just_above(-high_codes))
+            limits.append(dataclasses.replace(own, lows=lows, highs=highs, is_empty=own.is_empty & ~usual.never_varied))
+        return usual, limits
 
     @classmethod
     def _of_majority(cls, sites: Sequence["_Sorted"]) -> "UsualColumns":
@@ -150,8 +159,8 @@ class UsualColumns:
             stretches=np.fmax.reduce(_factor_between(spreads, spread), initial=1),
             bulk_lows=pooled.quantile(_TAIL),
             bulk_highs=pooled.quantile(1 - _TAIL),
-            lows=pooled.lowest - margin,
-            highs=pooled.highest + margin,
+            lows=np.fmax(pooled.lowest - margin, _just_above(-_code_above(-pooled.highest, -pooled.lowest))),
+            highs=np.fmin(pooled.highest + margin, -_just_above(-_code_above(pooled.lowest, pooled.highest))),
         )
         finite = {name: np.nan_to_num(values.astype(np.float32)) for name, values in vars(usual).items()}
         return dataclasses.replace(usual, **finite)  # JSON has no NaN
@@ -173,9 +182,9 @@ class UsualColumns:
 
     @np.errstate(all="ignore")
     def _limits_for(self, numbers: np.ndarray) -> Limits:
-        low_codes = _lowest_if_code(numbers, self.bulk_lows)
-        high_codes = -_lowest_if_code(-numbers, -self.bulk_highs)
-        site = _Sorted(np.where((numbers == low_codes) | (numbers == high_codes), np.nan, numbers))
+        low_codes = self._first_strays(numbers, side=-1)
+        high_codes = self._first_strays(numbers, side=1)
+        site = _Sorted(np.where((numbers <= low_codes) | (numbers >= high_codes), np.nan, numbers))
 
         # The limits move and grow with the site.
         median = _or_else(site.median, self.medians)
@@ -190,27 +199,55 @@ class UsualColumns:
         highs = np.fmin(highs, -_just_above(-high_codes))
 
         stretch = _factor_between(site.spread, self.spreads) / self.stretches
-        is_dense = self.medians - self.bulk_lows > self.spreads / 4  # a rare count has any spread at a site
         is_near_zero = abs(site.median) < np.maximum(abs(self.medians), self.spreads) / _FOREIGN_STRETCH
-        has_collapsed = is_dense & is_near_zero & (site.spread < self.spreads) & (stretch > _FOREIGN_STRETCH**2)
+        has_collapsed = self._is_dense & is_near_zero & (site.spread < self.spreads) & (stretch > _FOREIGN_STRETCH**2)
         is_foreign = self._is_foreign(site, stretch, has_collapsed)
         is_empty = np.isnan(numbers).all(0) & ~self.never_varied
         lows = np.where(is_foreign | self.never_varied, np.inf, lows)
         return Limits(lows, highs, is_foreign, is_empty, has_shrunk=2 * int(has_collapsed.sum()) > len(lows))
 
+    @property
+    def _is_dense(self) -> np.ndarray:
+        """False for a count that is mostly zero, which may have any spread and any gaps at a site."""
+        return self.medians - self.bulk_lows > self.spreads / 4
+
+    def _first_strays(self, numbers: np.ndarray, side: int) -> np.ndarray:
+        """In each column, where the cells begin that lie beyond the training cells and apart from the site's others.
+
+        It is NaN where there are none. `side` is 1 for those above, and -1 for those below.
+        """
+        cells = side * numbers
+        near_end, far_end = np.sort([side * self.bulk_lows, side * self.bulk_highs], axis=0)
+        is_beyond = cells > far_end + _GAP * self.spreads
+        is_inside = (cells >= near_end - _GAP * self.spreads) & ~is_beyond
+        first = np.min(cells, axis=0, where=is_beyond, initial=np.inf)
+        gap = first - np.max(cells, axis=0, where=is_inside, initial=-np.inf)
+        is_apart = (self.spreads > 0) & np.isfinite(gap) & (gap > _GAP * self.spreads)
+        is_no_count = (side < 0) | (first == np.fmax.reduce(cells))  # a 9 beside an 11 is a count
+        is_code = is_apart & np.isin(side * first, _USUAL_CODES) & is_no_count
+
+        # Other values must be many and far, as when a site changed its unit one day.
+        strays = is_beyond.sum(0)
+        others = is_inside.sum(0)
+        are_many = (strays >= np.maximum(_STRAY_SHARE * others, _FEWEST_STRAYS)) & (strays < others)
+        is_far = gap > far_end - near_end + _FOREIGN_SHIFT * self.shifts
+        is_cluster = is_apart & self._is_dense & are_many & is_far
+        is_a_class = is_cluster.sum() > min(len(gap) / 2, _MOST_FOREIGN)  # which stands apart in many columns
+        return np.where(is_code | (is_cluster & ~is_a_class), side * first, np.nan)
+
     def _is_foreign(self, site: "_Sorted", stretch: np.ndarray, has_collapsed: np.ndarray) -> np.ndarray:
         shift = abs(site.median - self.medians) / (self.spreads + self.shifts)
-        stretch = np.where((site.spread == 0) & np.isin(site.median, _USUAL_CODES), np.inf, stretch)
         oddness = np.fmax(shift / _FOREIGN_SHIFT, np.log(stretch) / np.log(_FOREIGN_STRETCH))
         oddness[~(self.spreads > 0)] = np.nan
 
         # A site of one class may be narrow, but it lies where the training rows do.
         is_outside = (site.median < self.bulk_lows) | (site.median > self.bulk_highs)
-        oddness[np.isinf(oddness) & ~is_outside] = np.nan
+        is_code = is_outside & (self.spreads > 0) & (site.spread == 0) & np.isin(site.median, _USUAL_CODES)
+        oddness[is_code] = np.nan
 
         ranked = -np.sort(-oddness[~np.isnan(oddness)])
         of_whole_site = ranked[min(len(ranked) // 2, _MOST_FOREIGN)] if len(ranked) else 0
-        return (is_outside | has_collapsed) & (oddness > max(1, _STANDING_OUT * of_whole_site))
+        return is_code | ((is_outside | has_collapsed) & (oddness > max(1, _STANDING_OUT * of_whole_site)))
 
 
 class _Sorted:
@@ -237,19 +274,25 @@ def _margin(width: np.ndarray, spread: np.ndarray) -> np.ndarray:
     return _WILD_WIDTHS * tails * width
 
 
-def _lowest_if_code(numbers: np.ndarray, bulk_lows: np.ndarray) -> np.ndarray:
-    """Each column's lowest value if that is a code for "not measured", and otherwise NaN."""
-    lowest = np.fmin.reduce(numbers)
-    is_lowest = numbers == lowest
-    rest = _Sorted(np.where(is_lowest, np.nan, numbers))
-    gap = rest.lowest - lowest
-    # These are codes even where all sites have them.
-    is_nines = np.isin(lowest, _NINES) & (gap > rest.highest - rest.lowest) & (gap > abs(lowest) / 2)
+def _big_codes_in(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each column, the nearest of the `_BIG_CODES` that lie far below and far above its other cells, or NaN."""
+    others = np.where(np.isin(numbers, _BIG_CODES), np.nan, numbers)
+    lowest = np.fmin.reduce(others)
+    highest = np.fmax.reduce(others)
+    return -_code_above(-highest, -lowest), _code_above(lowest, highest)
 
-    may_be_code = np.isin(lowest, _USUAL_CODES) | ((is_lowest.sum(0) >= _FEWEST_REPEATS) & (lowest % 1 == 0))
-    has_many_values = (np.diff(rest.cells, axis=0) > 0).sum(0) >= _FEWEST_VALUES
-    stands_apart = has_many_values & (gap > _GAP * rest.spread) & (lowest < bulk_lows - _GAP * rest.spread)
-    return np.where(is_nines | (may_be_code & stands_apart), lowest, np.nan)
+
+def _code_above(lowest: np.ndarray, highest: np.ndarray) -> np.ndarray:
+    """The first of the `_NINES` that lies far above each range, or NaN."""
+    nines = np.array(_NINES, dtype=np.float32)[:, None]
+    is_far = (nines - highest > np.maximum(highest - lowest, nines / 2)) & (highest > lowest)
+    return np.fmin.reduce(np.where(is_far, nines, np.nan))
+
+
+def _without_columns_of_a_code(numbers: np.ndarray) -> np.ndarray:
+    """A site has no say in what is usual for a column that holds nothing but a code there."""
+    lowest = np.fmin.reduce(numbers)
+    return np.where((lowest == np.fmax.reduce(numbers)) & np.isin(lowest, _USUAL_CODES), np.nan, numbers)
 
 
 def _just_above(values: np.ndarray) -> np.ndarray:

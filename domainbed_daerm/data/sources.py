@@ -178,9 +178,9 @@ def _dataset_of_tables(
     if not table.is_manifest:
         return dataset_of_table(table, reading, known)
     _refuse_options_of_features(files[0], reading)
-    listing = listing_of(table, reading)
     if checking is not None:
-        refuse_misplaced(listing.paths, files[0], reading)
+        refuse_misplaced(table.roles["path"].tolist(), files[0], reading)
+    listing = listing_of(table, reading)
     return dataset_of_readable(listing.without(skipped), settings, checking)
 
 

@@ -15,7 +15,7 @@ from .names import TEST, TRAIN, VAL, spelt_as_in, tidy
 
 HOLDOUT = 0.2
 _MOST_NAMED = 10
-_FIX_FOR_SMALL = "Add inputs, change --holdout_fraction, or pass --skip_small_domains."
+_FIX_FOR_SMALL = "Check what names the domains, add inputs, change --holdout_fraction, or pass --skip_small_domains."
 
 
 @dataclass(frozen=True)

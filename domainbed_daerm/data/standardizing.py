@@ -8,7 +8,7 @@ import numpy as np
 from ..core.errors import DaermError, warn
 from ..settings.declared import Settings
 from ..settings.reading import warn_of_kept_reading
-from .checks.believed import cell_doubts, column_doubts, warn_by_site
+from .checks.believed import category_doubts, cell_doubts, column_doubts, warn_by_site
 from .column_transform import ColumnLayer, ColumnTransform, TransformedInputs
 from .columns import Columns
 from .domains import Dataset, Domain
@@ -80,13 +80,15 @@ def transformed(
     for raw in dataset.domains:
         layer = shared_layer
         if transform.usual:
-            numbers = _numbers(raw, transform.number_places, len(raw) // _JUDGED_ROWS + 1)
+            rows = raw.inputs.load(np.arange(0, len(raw), len(raw) // _JUDGED_ROWS + 1))
+            numbers = transform.numbers_of(rows)
             limits = (known_limits or {}).get(raw.name)
             if limits is None:
                 support = support_of.get(raw.name, raw)
                 stride = len(support) // _JUDGED_ROWS + 1
                 limits = transform.usual.limits_for(_numbers(support, transform.number_places, stride))
             doubts[raw.name] = column_doubts(transform, limits, numbers) + cell_doubts(transform, limits, numbers)
+            doubts[raw.name] += category_doubts(transform.columns, dataset.columns, rows.numpy())
             layer = shared_layer.at_site(limits)
         domains.append(dataclasses.replace(raw, inputs=TransformedInputs(raw.inputs, layer, is_small)))
     warn_by_site(doubts)

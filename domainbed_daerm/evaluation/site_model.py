@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..core.devices import device_of
 from ..core.errors import DaermError, warn
+from ..data.inputs import TensorInputs
 from ..data.intake import Intake
 from ..data.sites import Unlabelled
 from ..method.prototypes import Prototype
@@ -76,11 +77,13 @@ class SiteModel(nn.Module):
 
     @torch.no_grad()
     def probabilities_of(self, inputs: Unlabelled, rows: np.ndarray, doubt: Callable[[str], None]) -> np.ndarray:
-        """`predict_proba` for these rows of inputs that have been opened. `doubt` is told of any wild cells."""
+        """`predict_proba` for these rows of inputs that have been opened. `doubt` is told what is not believed."""
         own = inputs.inputs.take(rows)
         if self.intake.has_limits:
-            for sentence in self.intake.wild_cells(own.read(np.arange(len(own))), lambda row: inputs.names[rows[row]]):
+            x, doubts = self.intake.without_foreign_columns(own.read(np.arange(len(own))))
+            for sentence in doubts + self.intake.wild_cells(x, lambda row: inputs.names[rows[row]]):
                 doubt(sentence)
+            own = TensorInputs(x)
         batches = self.intake.read(own, device_of(self), "Predicting")
         probabilities = torch.cat([self(x).cpu().double().softmax(1) for x in batches]).numpy()
         if not np.isfinite(probabilities).all():

@@ -90,18 +90,77 @@ def test_a_spoilt_column_of_a_training_site_is_named_and_counts_as_empty(column,
     np.testing.assert_allclose(model.predict_proba(NEW), expected.predict_proba(NEW), atol=1e-6)
 
 
-@pytest.mark.parametrize("code, sites", [(0, "v"), (-1, "vz"), (888, "z"), (-999, "vwxyz")])
+@pytest.mark.parametrize("code, sites", [(0, "v"), (-1, "vz"), (888, "z"), (99.9, "z"), (-999, "vwxyz")])
 def test_a_code_in_some_cells_counts_as_missing(code, sites):
     table = pd.concat([KNOWN, NEW])
     is_coded = table.domain.isin(list(sites)) & (table.index % 4 == 0)
 
     def probabilities(value):
-        filled = table.assign(height=table.height.mask(is_coded, value))
+        filled = table.assign(temperature=table.temperature.mask(is_coded, value))
         return trained_on(filled[filled.domain != "z"], steps=3).predict_proba(filled[filled.domain == "z"])
 
-    with pytest.warns(UserWarning, match=f"{code} in 'height'"):
+    with pytest.warns(UserWarning, match=f"{code} in 'temperature'"):
         coded = probabilities(code)
     np.testing.assert_allclose(coded, probabilities(np.nan), atol=1e-6)
+
+
+MIXED = {
+    "two codes": ("height", lambda cells: np.resize([-8, -9, 0], len(cells))),
+    "two high codes": ("height", lambda cells: np.resize([888, 999], len(cells))),
+    "a change of unit": ("temperature", lambda cells: cells * 1.8 + 32),
+    "a code in a flag": ("flag", lambda cells: 9),
+}
+
+
+@pytest.mark.parametrize("site", "vz")
+@pytest.mark.parametrize("column, spoil", MIXED.values(), ids=MIXED)
+def test_so_does_a_cluster_of_strays(site, column, spoil):
+    table = pd.concat([KNOWN, NEW]).assign(flag=lambda rows: (rows.weight > 75).astype(int))
+    is_spoilt = (table.domain == site) & (table.index % 10 < 3)
+
+    def probabilities(cells):
+        filled = table.assign(**{column: np.where(is_spoilt, cells, table[column])})
+        return trained_on(filled[filled.domain != "z"], steps=3).predict_proba(filled[filled.domain == "z"])
+
+    with pytest.warns(UserWarning, match=f"Site '{site}': .* in '{column}'"):
+        spoilt = probabilities(spoil(table[column]))
+    np.testing.assert_allclose(spoilt, probabilities(np.nan), atol=1e-6)
+
+
+@pytest.mark.parametrize("code", [-999, -1, 0])
+def test_a_column_that_is_all_code_at_most_training_sites_is_learnt_from_the_others(code):
+    def with_cells(value):
+        return trained_on(KNOWN.assign(marker=KNOWN.marker.where(KNOWN.domain == "y", value)), steps=3)
+
+    with pytest.warns(UserWarning, match="'marker'"):
+        model = with_cells(code)
+    np.testing.assert_allclose(model.predict_proba(NEW), silently(with_cells, np.nan).predict_proba(NEW), atol=1e-6)
+
+
+def test_codes_in_most_columns_are_no_shift_of_the_site(model):
+    def probabilities(value):
+        return model.predict_proba(NEW.assign(height=value, temperature=value, weight=value))
+
+    with pytest.warns(UserWarning, match="'height', 'temperature', 'weight'"):
+        np.testing.assert_allclose(probabilities(-999), probabilities(np.nan), atol=1e-6)
+
+
+def test_rows_that_come_after_the_support_in_another_unit_are_noticed(model):
+    adapted = model.adapt(NEW)
+    with pytest.warns(UserWarning, match="'marker' count as missing"):
+        probabilities = adapted.predict_proba(NEW.assign(marker=NEW.marker / 10))
+    np.testing.assert_allclose(probabilities, adapted.predict_proba(NEW.assign(marker=np.nan)), atol=1e-6)
+
+
+def test_a_site_with_other_words_or_none_is_named():
+    table = pd.concat([KNOWN, NEW]).assign(ward=lambda rows: np.where(rows.weight > 75, "icu", "general"))
+    table["ward"] = table.ward.mask(table.domain == "z", table.ward.map({"icu": "ITS", "general": "Normal"}))
+    with pytest.warns(UserWarning) as caught:
+        model = trained_on(table, steps=1, test_envs="z")
+    assert "'ward', the sites 'z' share no category" in str(caught[0].message)
+    assert "Site 'z': The categories 'ITS', 'Normal' of 'ward' count as missing" in str(caught[1].message)
+    with pytest.warns(UserWarning, match="'ward' are empty"):
+        model.predict(NEW.assign(ward=None))
 
 
 @pytest.mark.parametrize("cell", [-999, 0, 850, 1e30])

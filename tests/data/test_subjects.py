@@ -46,6 +46,12 @@ def test_validation_no_longer_sees_the_patients_that_were_trained_on(daerm, tabl
         np.testing.assert_allclose(model.predict_proba(features), load("run").predict_proba(features), atol=1e-5)
 
 
+def test_what_is_constant_for_a_subject_is_no_copy_of_the_label():
+    table = visits()
+    table["weight"] = table.groupby("patient").g0.transform("first")
+    assert "weight" in fit(table, algorithm="ERM", steps=1, subjects="patient", quiet=True).intake.columns.names
+
+
 def test_a_support_shares_no_patient_with_the_rows_that_are_scored(daerm, table):
     dataset = open_dataset("t.csv", Settings(), Reading(columns="subject=patient"))
     splits = Splits.of(dataset, [0], [1], 0.2, trial_seed=3)

@@ -158,6 +158,8 @@ REFUSED = {
     r"'share' has percentages, but also '45'": table_with(share=["12%", "45", "30%", "0"]),
     r"The label in 'label' has 100 different values in 100 rows": table_with(label=range(100)),
     r"The domain in 'domain' has 60 different values in 100 rows": table_with(domain=np.arange(100) % 60),
+    r"The labels of 'b' start at 1, and those of the others at 0": table_with(label=[0, 1, 1, 2] * 10),
+    r"'record' looks like an id.*\n.*subject=record": table_with(record=np.tile(np.arange(100) ** 2, 3)),
     r"Among the labels, 'A', 'a' differ only in their letter case": table_with(label=["a", "A", "b", "b"]),
     r"Among the categories of 'genotype', 'AaBb', 'aaBb' differ": table_with(genotype=["AaBb", "aaBb"] * 2),
     r"The domains 'site 1', 'site_1' count as different": table_with(domain=["site 1", "site_1"] * 20),
@@ -266,6 +268,31 @@ def test_one_message_names_every_leak_and_its_advice_mends_them(tmp_path):
         read(tmp_path / "t.csv", table_with(**columns))
     dataset = read(tmp_path / "t.csv", drop="subtype,interviewed,discharged,visit_id")
     assert dataset.columns.names == ["x", "marker", "at_one_site"]
+
+
+@pytest.mark.parametrize("for_the_healthy", [NAN, 0, -999])
+def test_a_size_that_only_a_rare_illness_has_is_a_leak(tmp_path, for_the_healthy):
+    rng = np.random.default_rng(0)
+    ill = rng.random(1000) < 0.06
+    size = np.where(ill, rng.gamma(4, 5, 1000).round(1), for_the_healthy)
+    with pytest.raises(DaermError, match="'tumour' gives the label away"):
+        read(tmp_path / "t.csv", table_with(label=ill.astype(int), tumour=size))
+
+
+def test_the_files_of_a_parquet_folder_may_lack_a_column(tmp_path):
+    for site, dose in {"a": {}, "b": {"dose": [1, 2]}, "c": {"dose": [0.5, None]}}.items():
+        (tmp_path / f"t/domain={site}").mkdir(parents=True)
+        pd.DataFrame({"x": [ord(site), -ord(site)], "label": [0, 1], **dose}).to_parquet(
+            tmp_path / f"t/domain={site}/0.parquet"
+        )
+    np.testing.assert_array_equal(rows_of(read(tmp_path / "t"))[:, 1], [NAN, NAN, 1, 2, 0.5, NAN])
+
+
+def test_sites_may_be_named_like_splits_and_spell_their_headers_in_capitals(tmp_path):
+    for number, site in enumerate(["all_saints", "mercy", "val_de_grace"]):
+        (tmp_path / f"{site}.csv").write_text(f"{'DOSE' if number else 'dose'},label\n{number},ill\n9.{number},well\n")
+    dataset = read(tmp_path / "*.csv")
+    assert (dataset.names, dataset.columns.names) == (["all_saints", "mercy", "val_de_grace"], ["dose"])
 
 
 def test_a_column_that_only_a_site_of_the_ill_has_is_no_leak(tmp_path):

@@ -1,16 +1,21 @@
 """Says which cells and columns of a site count as missing, since its `Limits` do not believe them."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from ...core.errors import few, warn
 from ..column_transform import ColumnTransform
+from ..columns import Columns
+from ..domains import Dataset
 from ..limits import Limits
 
 _MOST_CELLS = 3
 _MOST_COLUMNS = 20
 _MOST_SITES = 5
+_FEWEST_ROWS = 10
+_MOST_ROWS = 5000  # of a domain are looked at
 
 
 def column_doubts(transform: ColumnTransform, limits: Limits, numbers: np.ndarray) -> list[str]:
@@ -49,6 +54,62 @@ def cell_doubts(
         f"Cells that lie far from the rest of their column count as missing ({is_wild.sum()} in all): "
         f"{', '.join(examples)}{others}."
     ]
+
+
+def category_doubts(known: Columns | None, coded_as: Columns | None, rows: np.ndarray) -> list[str]:
+    """Sentences on the columns of text that tell a model nothing in these raw rows of a site.
+
+    The model has the `known` columns, and the rows number their categories as `coded_as` does.
+    """
+    if known is None or coded_as is None or len(rows) < _FEWEST_ROWS:
+        return []
+    doubts = []
+    empty = []
+    for name, own in _categories_in(coded_as, rows).items():
+        unknown = own.difference(known.categories[name])
+        if name in known.unused:
+            continue
+        if not own:
+            empty.append(name)
+        elif unknown:
+            doubts.append(
+                f"The categories {few(unknown)} of {name!r} count as missing, since no training site has them."
+            )
+    return doubts[:_MOST_CELLS] + ([f"The columns {few(empty)} are empty."] if empty else [])
+
+
+def own_vocabularies(dataset: Dataset) -> list[str]:
+    """Sentences on the columns for which one domain uses other words than the rest, as with 1 and 0 for yes and no."""
+    if dataset.columns is None or not dataset.columns.categories or dataset.doubts:
+        return []
+    by_domain = {}
+    for domain in dataset.domains:
+        rows = domain.inputs.load(np.arange(0, len(domain), len(domain) // _MOST_ROWS + 1)).numpy()
+        if len(rows) >= _FEWEST_ROWS:
+            by_domain[domain.name] = _categories_in(dataset.columns, rows)
+    sentences = []
+    for name in dataset.columns.categories:
+        users = Counter(category for own in by_domain.values() for category in own[name])
+        apart = [
+            site
+            for site, own in by_domain.items()
+            if len(own[name]) > 1 and all(users[text] == 1 for text in own[name])
+        ]
+        if apart and (max(users.values()) > 1 or len(by_domain) == 2):
+            sentences.append(
+                f"In the column {name!r}, the sites {few(apart)} share no category with the others: the first has "
+                f"{few(by_domain[apart[0]][name])}. If they mean the same, write them alike."
+            )
+    return sentences[:_MOST_SITES]
+
+
+def _categories_in(columns: Columns, rows: np.ndarray) -> dict[str, set[str]]:
+    found = {}
+    for place, name in enumerate(columns.names):
+        if name in columns.categories:
+            codes = np.unique(rows[:, place])
+            found[name] = {columns.categories[name][int(code)] for code in codes[~np.isnan(codes)]}
+    return found
 
 
 def warn_by_site(doubts: Mapping[str | None, Sequence[str]]) -> None:

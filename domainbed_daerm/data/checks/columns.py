@@ -1,8 +1,10 @@
 """Columns of a table that would give a number for the wrong task: ids, leaks of the label, a continuous target."""
 
+import functools
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -19,9 +21,11 @@ _MOST_TO_DROP = 100
 _ROWS_FOR_EACH_VALUE = 5  # with fewer, a column's values would each go with one class by chance
 _LEFT_OVER = 0.1  # a column is a near copy of the label if it leaves this share of the errors that a guess makes
 _FEWEST_EXPECTED = 15  # rows of a class, whose absence is then no chance
+_CODES = (-99999, -9999, -999, -99)
+_FEWEST_IDS = 50
 _ID_NAME = re.compile(
     r"(.*[\W_])?(id|Id|ID|idx|uuid)|.*[a-z](Id|ID)|(?i:index|row|rowid|row_?number)|Unnamed: [\d.]+"
-    r"|(?i:(patient|subject|participant|person|donor|animal|pat|subj)[\W_]?(id|no|nr|nbr|num|number|code)?|mrn|pid)"
+    r"|(?i:(patient|subject|participant|person|donor|animal|pat|subj)[\W_]?(id|no|nr|nbr|num|number|code)?|mrn|pid|ptid|rid|usubjid)"
 )
 _DATE_OR_MEASUREMENT = re.compile(r"[<>~+-]?\s*\d.*|.*\d{4}")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
@@ -35,21 +39,47 @@ class Problem(NamedTuple):
     has_stray_text: bool = False
 
 
-def column_problem(name: str, feature: Feature, labels: np.ndarray, envs: np.ndarray) -> Problem | None:
-    """What is suspect about a feature, given each row's class and domain."""
+@dataclass(frozen=True)
+class Rows:
+    """Each row's class and domain, and its subject if the table names those."""
+
+    labels: np.ndarray
+    envs: np.ndarray
+    subjects: np.ndarray | None
+
+    @functools.cached_property
+    def independent(self) -> np.ndarray | slice:
+        """One row of each subject. What is constant for a subject goes with a single class by nature."""
+        return slice(None) if self.subjects is None else np.unique(self.subjects, return_index=True)[1]
+
+
+def column_problem(name: str, feature: Feature, rows: Rows) -> Problem | None:
+    """What is suspect about a feature."""
     if feature.doubt:
         return Problem(feature.doubt, has_stray_text=True)
     values = feature.values
-    as_id = _as_id(name, feature)
-    if as_id:
+    if as_id := _as_id(name, feature):
         repeats = _repeats(values[~np.isnan(values)])
         return Problem(f"{as_id}, and it repeats" if repeats else as_id, repeats)
+    if as_text := _as_measurement_in_text(feature):
+        return Problem(as_text)
+    if rows.subjects is None and feature.categories is None and _repeats_within_domains(values, rows.envs):
+        return Problem("looks like an id, since each of its many values repeats, and in one domain only", True)
+
+    values = values[rows.independent]
+    labels = rows.labels[rows.independent]
+    envs = rows.envs[rows.independent]
+    lowest = np.fmin.reduce(values)
+    is_lowest = values == lowest
+    has_amounts = feature.categories is None and lowest <= 0 and len(pd.unique(values[:_SAMPLE])) > _FEW
+    if has_amounts and _is_copy_of_label(is_lowest.astype(np.float32), labels):
+        return Problem(f"gives the label away, since it is {lowest:g} for just one of the classes")
     if _is_copy_of_label(values, labels):
         predicate = "looks like a copy of the label, since its values go with single classes"
         return Problem(predicate, may_name_subjects=len(np.unique(values)) > _FEW)
-    is_filled = ~np.isnan(values)
-    for state, rows in (("filled", is_filled), ("empty", ~is_filled)):
-        if _lack_a_class(rows, labels, envs):
+    is_filled = ~np.isnan(values) & ~(is_lowest & (lowest in _CODES))
+    for state, is_chosen in (("filled", is_filled), ("empty", ~is_filled)):
+        if _lack_a_class(is_chosen, labels, envs):
             return Problem(f"gives the label away, since it is hardly ever {state} for one of the classes")
     return None
 
@@ -100,11 +130,28 @@ def _as_id(name: str, feature: Feature) -> str | None:
         return None
     if len(categories) > np.count_nonzero(~np.isnan(feature.values)) / 2 or _ID_NAME.fullmatch(name):
         return f"looks like an id, with {len(categories)} different texts in {len(feature.values)} rows"
+    return None
+
+
+def _as_measurement_in_text(feature: Feature) -> str | None:
+    categories = feature.categories
+    if categories is None or len(categories) <= _FEW:
+        return None
     with_digits = sum(bool(_DATE_OR_MEASUREMENT.fullmatch(category)) for category in categories)
     if with_digits > 0.9 * len(categories) and not feature.is_declared:
         example = min(categories, key=lambda category: bool(_NUMBER.fullmatch(category)))
         return f"looks like ids, dates or measurements that are written as text, such as {example!r}"
     return None
+
+
+def _repeats_within_domains(values: np.ndarray, envs: np.ndarray) -> bool:
+    """A measurement that repeats would also take some of its values in other domains."""
+    sample = values[:_SAMPLE].astype(np.float64)
+    if envs.max() == 0 or not np.isfinite(sample).all() or (sample % 1 != 0).any():
+        return False
+    places, distinct = pd.factorize(np.nan_to_num(values))
+    is_often_enough = max(_FEWEST_IDS, 3 * (envs.max() + 1)) <= len(distinct) <= len(values) / 1.5
+    return is_often_enough and _errors_by_group(places, envs) == 0
 
 
 def _is_numbered_id(name: str, values: np.ndarray) -> bool:
@@ -145,10 +192,10 @@ def _determines(values: np.ndarray, labels: np.ndarray) -> bool:
     errors_of_guess = len(labels) - class_sizes.max()
     has_few_values = len(distinct) <= max(_FEW, 2 * len(class_sizes))
     allowed = _LEFT_OVER * errors_of_guess if has_few_values else 0
-    return bool(errors_of_guess) and errors_by_group(places, labels) <= allowed
+    return bool(errors_of_guess) and _errors_by_group(places, labels) <= allowed
 
 
-def errors_by_group(groups: np.ndarray, labels: np.ndarray) -> int:
+def _errors_by_group(groups: np.ndarray, labels: np.ndarray) -> int:
     """How many rows have another class than the commonest of their group. Both are numbered from 0."""
     classes = labels.max() + 1
     pairs, counts = np.unique(groups * classes + labels, return_counts=True)
@@ -158,14 +205,15 @@ def errors_by_group(groups: np.ndarray, labels: np.ndarray) -> int:
 
 
 def _lack_a_class(is_chosen: np.ndarray, labels: np.ndarray, envs: np.ndarray) -> bool:
-    """Whether a good part of the rows has next to none of a common class, though their domains have."""
-    if not 0.1 < is_chosen.mean() < 1:
+    """Whether the rows have a good part of one class, and next to none of another that their domains have."""
+    if is_chosen.all() or not is_chosen.any():
         return False
     share_by_env = np.bincount(envs, is_chosen) / np.bincount(envs)
     expected = np.bincount(labels, share_by_env[envs])
     found = np.bincount(labels, is_chosen)
+    has_good_part = ((found >= _FEWEST_EXPECTED) & (found >= np.bincount(labels) / 4)).any()
     is_common = expected >= max(_FEWEST_EXPECTED, 0.1 * expected.sum())
-    return bool((is_common & (found <= _LEFT_OVER * expected)).any())
+    return bool(has_good_part and (is_common & (found <= _LEFT_OVER * expected)).any())
 
 
 def refuse_id_as(role: str, names: Sequence[str], rows: int, column: str | None) -> None:

@@ -15,6 +15,7 @@ from ...settings.reading import Reading
 from ..domains import Dataset, Domain
 from ..names import likeness, split_in
 from ..splits import Splits
+from .believed import own_vocabularies
 from .overlap import MANY, shared_inputs
 from .pictures import picture_problem
 
@@ -67,6 +68,8 @@ def findings(dataset: Dataset, is_for_scoring: bool = False) -> Iterator[Finding
     lonely = lonely_domains(dataset)
     if not is_for_scoring:
         yield from _classes_that_go_with_domains(dataset, lonely)
+        yield from _shifted_labels(dataset)
+        yield from map(_warning, own_vocabularies(dataset))
     if dataset.has_subjects:
         yield from _divided_subjects(dataset)
     if dataset.has_files:
@@ -90,7 +93,23 @@ def _classes_that_go_with_domains(dataset: Dataset, lonely: list[str]) -> Iterat
     elif len(lonely) == len(dataset.domains):
         yield _stop(f"No class occurs in two domains. {advice}")
     elif lonely:
-        yield _warning(f"No other domain has any class of {few(lonely)}.")
+        # In a table, that is mostly a site that writes its labels in other words.
+        yield Finding(dataset.columns is not None, f"No other domain has any class of {few(lonely)}.")
+
+
+def _shifted_labels(dataset: Dataset) -> Iterator[Finding]:
+    """Such as 1 and 2 at one site, where the others have 0 and 1."""
+    if len(dataset.classes) < 3 or not all(name.isdecimal() for name in dataset.classes):
+        return
+    has_class = _has_class(dataset.domains, dataset.classes)
+    lacks_first = ~has_class[:, 0] & has_class[:, 1:].all(1)
+    lacks_last = has_class[:, :-1].all(1) & ~has_class[:, -1]
+    if lacks_first.any() and lacks_last.any() and (lacks_first | lacks_last).all():
+        first, second = dataset.classes[:2]
+        names = np.array(dataset.names)[lacks_first].tolist()
+        yield _stop(
+            f"The labels of {few(names)} start at {second}, and those of the others at {first}. Number them alike."
+        )
 
 
 def _divided_subjects(dataset: Dataset) -> Iterator[Finding]:

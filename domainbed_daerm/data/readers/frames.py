@@ -11,7 +11,7 @@ from torch import Tensor
 from ...core.errors import DaermError, warn
 from ...core.progress import progress
 from ...settings.reading import Reading, na_values_of
-from ..checks.columns import column_problem, problems_in_words, refuse_id_as, target_problem
+from ..checks.columns import Rows, column_problem, problems_in_words, refuse_id_as, target_problem
 from ..columns import Columns
 from ..domains import Dataset, domains_of
 from ..inputs import TensorInputs
@@ -50,7 +50,7 @@ def dataset_of_table(table: Table, reading: Reading, known: Columns | None = Non
         refuse_id_as("label", classes, len(table), roles.get("label"))
         refuse_id_as("domain", domain_names, len(table), roles.get("domain"))
         _warn_of_stray_labels(classes, labels, origin)
-        x, columns, doubts = _read_features(table, labels, envs, reading)
+        x, columns, doubts = _read_features(table, Rows(labels, envs, subjects), reading)
         doubts += filter(None, [target_problem(classes, len(table), roles.get("label"))])
     else:
         x = rows_of_frame(table.features, known, origin, reading)
@@ -129,9 +129,7 @@ def _warn_of_stray_labels(classes: list[str], labels: np.ndarray, origin: Origin
         warn(f"The label {classes[label]!r} is in one row only ({origin.where(row)}), and counts as a class.")
 
 
-def _read_features(
-    table: Table, labels: np.ndarray, envs: np.ndarray, reading: Reading
-) -> tuple[Tensor, Columns, list[str]]:
+def _read_features(table: Table, rows: Rows, reading: Reading) -> tuple[Tensor, Columns, list[str]]:
     """The raw rows, what their columns are, and what is suspect about those."""
     frame = table.features
     names = frame.columns.tolist()
@@ -152,7 +150,7 @@ def _read_features(
             errors.append(str(error))
             continue
         _warn_of_rounding(name, feature.values)
-        if problem := column_problem(name, feature, labels, envs):
+        if problem := column_problem(name, feature, rows):
             problems[name] = problem
     doubts = problems_in_words(problems, errors, reading)
     if errors:

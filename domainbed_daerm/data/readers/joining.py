@@ -11,7 +11,7 @@ from ...core.errors import DaermError, few
 from ...core.progress import note
 from ...settings.reading import Reading
 from ..columns import Columns
-from ..names import TEST, TRAIN, WHOLE, split_in, tidy
+from ..names import TEST, TRAIN, WHOLE, spelt_as_in, split_in, tidy
 from .cells import Origin
 from .manifest import located
 from .roles import refuse_repeated
@@ -33,8 +33,10 @@ def read_tables(files: list[Path], reading: Reading, needs_domain: bool = True, 
     known
         The columns of the model that is to be scored on the data.
     """
-    split_of = _splits_by_name(files)
-    domain_of = _domains_by_file(set(split_of))
+    named = {split_in(file.stem).split for file in files}
+    names_splits = TRAIN in named or None not in named  # otherwise `val_de_grace` and `all_saints` are just names
+    split_of = _splits_by_name(files) if names_splits else dict.fromkeys(files)
+    domain_of = _domains_by_file(set(split_of), names_splits)
     request = Request(["label", "domain"] if needs_domain and not domain_of else ["label"], known)
     tables = {}
     for file, split in split_of.items():
@@ -52,6 +54,7 @@ def read_tables(files: list[Path], reading: Reading, needs_domain: bool = True, 
 
     first, *others = tables.values()
     for table in others:
+        table.features.columns = pd.Index(spelt_as_in(first.features.columns.tolist(), table.features.columns), object)
         _refuse_unlike(first, table)
     if others and first.is_manifest and first.splits is not None:
         tables = _without_whole_test_lists(tables)
@@ -82,9 +85,10 @@ def _splits_by_name(files: list[Path]) -> dict[Path, int | None]:
     return split_of
 
 
-def _domains_by_file(files: set[Path]) -> dict[Path, str]:
+def _domains_by_file(files: set[Path], names_splits: bool) -> dict[Path, str]:
     """The domain of each file by its name, or else by its folder's. It is empty if neither tells them apart."""
-    by_file_name = {file: tidy(_FILLER.sub("", split_in(file.stem).rest)) for file in files}
+    stems = {file: split_in(file.stem).rest if names_splits else file.stem for file in files}
+    by_file_name = {file: tidy(_FILLER.sub("", stem)) for file, stem in stems.items()}
     by_folder_name = {file: tidy(split_in(file.absolute().parent.name).rest) for file in files}
     for domain_of in (by_file_name, by_folder_name):
         names = set(domain_of.values())

@@ -93,5 +93,5 @@ def refuse_misplaced(paths: Sequence[str], file: Path, reading: Reading) -> None
     raise DaermError(
         f"None of the {len(paths)} images that {file} names is there; the first would be {paths[0]}. "
         f"Name the folder from which its paths start, with --root {example}\n"
-        "If it is a table of features, and names no images, leave that column out with --drop NAME"
+        "If it is a table of features, pass --columns path= or leave that column out with --drop NAME"
     )

@@ -73,11 +73,17 @@ def open_table_file(file: Path, reading: Reading, expected: Sequence[str]) -> Ta
 def _parquet_frame(path: Path) -> pd.DataFrame:
     """A file, or a folder of them. The names of a partitioned folder's subfolders give columns too."""
     try:
-        from pyarrow import parquet
+        import pyarrow
+        from pyarrow import dataset
     except ImportError as error:
         raise DaermError('Parquet is an extra. Run `pip install "domainbed-daerm[parquet]"`.') from error
     try:
-        table = parquet.read_table(os.fspath(path))
+        partitioning = dataset.HivePartitioning.discover(infer_dictionary=True) if path.is_dir() else None
+        files = dataset.dataset(os.fspath(path), partitioning=partitioning)
+        # Left to itself, pyarrow takes the columns of the first file for those of all.
+        schemas = [files.schema, *(file.physical_schema for file in files.get_fragments())]
+        schema = pyarrow.unify_schemas(schemas, promote_options="permissive")
+        table = dataset.FileSystemDataset(list(files.get_fragments()), schema, files.format).to_table()
     except (ValueError, TypeError, OSError, NotImplementedError) as error:
         raise DaermError(f"Cannot read {path} as parquet ({error}). Save it again.") from error
     frame = table.to_pandas()
