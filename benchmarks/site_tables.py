@@ -22,7 +22,19 @@ def tables(results: pd.DataFrame) -> list[Table]:
         Table(f"DAMatch on {len(accuracies)} datasets", ["Measure", "Value"], _summary(results)),
         Table("Accuracy by kind of site", ["The site", *methods], by_kind),
         Table("Accuracy on whole sites", ["Dataset", *methods], by_data),
+        *([_of_the_prototype(results)] if {"DAERM", "DAControl"} <= set(methods) else []),
     ]
+
+
+def _of_the_prototype(results: pd.DataFrame) -> Table:
+    """The paper claims most where there are many domains."""
+    gains = _by_data(results, "DAERM") - _by_data(results, "DAControl")
+    sites = _by_data(results, "DAERM", measure="training_sites")
+    groups = gains.groupby(
+        pd.cut(sites, [0, 4, 10, float("inf")], labels=["up to 4", "5 to 10", "over 10"]), observed=True
+    )
+    rows = [[name, len(own), _with_interval(own)] for name, own in [*groups, ("any", gains)]]
+    return Table("DAERM's gain over DAControl, on whole sites", ["Training sites", "Datasets", "Gain"], rows)
 
 
 def _summary(results: pd.DataFrame) -> list[list[object]]:

@@ -64,7 +64,7 @@ def stock_train(domainbed, tmp_path, monkeypatch):
     def run(data, algorithm="DAERM", hparams=None, extra=(), **flags):
         if not isinstance(data, str):
             monkeypatch.setattr(domainbed.datasets, "Given", _dataset_class(domainbed, data), raising=False)
-        folder = tmp_path / f"run{next(count)}"
+        folder = flags.pop("output_dir", tmp_path / f"run{next(count)}")
         argv = ["train", "--algorithm", algorithm, "--dataset", data if isinstance(data, str) else "Given", *extra]
         for name, value in {"steps": 3, "output_dir": folder, "hparams": json.dumps(hparams or {}), **flags}.items():
             argv += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]

@@ -1,58 +1,124 @@
-"""Measure a trained run's accuracy on its held-out domains against the number of prototype points."""
+"""Measure the accuracy of a run, or of a sweep's selected models, against the size of the support."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
+import io
+from collections.abc import Collection
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..core.errors import DaermError
 from .common import add_device, add_root, add_splits, path, positive, refuse_run_file
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from ..data.intake import Intake
     from ..evaluation.consistency import HeldOut
+
+_KEYS_OF_A_RUN = ["dataset", "algorithm", "trial", "folder"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The flags of `daerm consistency`."""
-    parser.add_argument("folder", type=path, metavar="RUN", help="a run of `daerm train` or of DomainBed")
+    parser.add_argument("folder", type=path, metavar="RUN", help="a run of `daerm train` or of DomainBed, or a sweep")
     parser.add_argument("--data", metavar="DATA", help="where its data is now, if that has moved")
     add_root(parser)
     add_splits(parser, " (default: the run's)")
     parser.add_argument("--repeats", type=positive, default=20, help="random supports of each size (default: 20)")
     parser.add_argument("--plot", type=path, metavar="FILE.png", help="default: RUN/consistency.png")
+    parser.add_argument("--output", type=path, metavar="FILE.csv", help="default: RUN/consistency.csv")
     add_device(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    """Print the table, and save the plot."""
+    """Print the table, and save it with its plot."""
+    import pandas as pd
+
+    from ..data.csv_writing import write_csv
+    from ..report.plots import plot_consistency
+    from ..report.rendering import render
+    from ..report.tables import Score, Table
+
+    refuse_run_file(args.plot)
+    refuse_run_file(args.output)
+    is_sweep = any(args.folder.glob("*/results.jsonl")) and not (args.folder / "results.jsonl").exists()
+    if is_sweep:
+        by_run = _of_sweep(args)
+        results = _averaged(by_run)
+        title = f"Accuracy, and its standard deviation over {args.repeats} supports, as means over the selected models"
+    else:
+        by_run = results = _of_run(args.folder, args)
+        title = f"Accuracy, and its standard deviation over {args.repeats} supports"
+
+    rows = []
+    for result in results.itertuples():
+        score = Score(result.accuracy, None if pd.isna(result.spread) else result.spread)
+        radius = "" if pd.isna(result.radius) else f"{result.radius:.3g}"
+        rows.append([result.domain, result.points or "none", score, radius])
+    print(render([Table(title, ["Domain", "Points", "Accuracy", "Error radius"], rows)], "text"))
+    table_file = args.output or args.folder / "consistency.csv"
+    write_csv(table_file, list(by_run.columns), by_run.round(4).fillna("").itertuples(index=False))
+    print(f"Saved {table_file} and {plot_consistency(results, args.plot or args.folder / 'consistency.png')}.")
+
+
+def _of_run(folder: Path, args: argparse.Namespace, envs: Collection[int] | None = None) -> pd.DataFrame:
+    """On these held-out domains, or on all."""
     from ..core.devices import choose_device
     from ..evaluation.consistency import consistency
     from ..model import load
-    from ..report.plots import plot_consistency
     from ..report.records import read_run
-    from ..report.rendering import render
-    from ..report.tables import Score, Table
     from ..storage.provenance import read_provenance
 
-    refuse_run_file(args.plot)
-    model = load(args.folder).to(choose_device(args.device))
-    records = read_run(args.folder, [])
+    model = load(folder).to(choose_device(args.device))
+    records = read_run(folder, [])
     if not records or not records[0]["args"]["test_envs"]:
-        raise DaermError(f"{args.folder} has no records of a held-out domain. Train with --test_envs.")
+        raise DaermError(f"{folder} has no records of a held-out domain. Train with --test_envs.")
     record = records[0]
     for option in ("root", "splits"):
         if getattr(args, option):
             record["args"][option] = getattr(args, option)
-    digest = read_provenance(args.folder)["identity"]["data"]
-    results = consistency(model.trained, _held_out(record, args.data, model.intake, digest), args.repeats)
+    domains = _held_out(record, args.data, model.intake, read_provenance(folder)["identity"]["data"])
+    held_out = sorted(record["args"]["test_envs"])
+    chosen = [domain for env, domain in zip(held_out, domains) if envs is None or env in envs]
+    return consistency(model.trained, chosen, args.repeats)
 
-    rows = []
-    for result in results.itertuples():
-        rows.append([result.domain, result.points, Score(result.accuracy, result.spread), f"{result.radius:.3g}"])
-    title = f"Accuracy, and its standard deviation over {args.repeats} supports"
-    print(render([Table(title, ["Domain", "Points", "Accuracy", "Error radius"], rows)], "text"))
-    print(f"Saved {plot_consistency(results, args.plot or args.folder / 'consistency.png')}.")
+
+def _of_sweep(args: argparse.Namespace) -> pd.DataFrame:
+    """For each run with prototypes that training-domain validation selects."""
+    import pandas as pd
+
+    from ..core.progress import note, progress
+    from ..report.gains import has_prototypes
+    from ..report.selection import TRAINING_DOMAIN, select
+    from ..report.sweep import read_sweep
+
+    selected = select(read_sweep(args.folder).records, TRAINING_DOMAIN)
+    selected = selected[[has_prototypes(run) for run in selected["run"]]]
+    if selected.empty:
+        raise DaermError(f"{args.folder} has no results of an algorithm with prototypes. Give a sweep of DAERM.")
+    if any(run.is_from_domainbed for run in selected["run"]):
+        note("DomainBed keeps only a job's last step, so these are the selected draws at that step.")
+    selected = selected.assign(folder=[str(run.folder) for run in selected["run"]])
+    parts = []
+    for (dataset, algorithm, trial, folder), chosen in progress(selected.groupby(_KEYS_OF_A_RUN), "Runs"):
+        with contextlib.redirect_stdout(io.StringIO()):  # each would describe its data again
+            results = _of_run(Path(folder), args, set(chosen["env"]))
+        parts.append(results.assign(dataset=dataset, algorithm=algorithm, trial=trial, folder=folder))
+    return pd.concat(parts)
+
+
+def _averaged(by_run: pd.DataFrame) -> pd.DataFrame:
+    """Over the trials. Each curve is named in `domain`."""
+    curves = by_run["algorithm"] + " on " + by_run["dataset"] + ", " + by_run["domain"].astype(str)
+    return (
+        by_run.assign(domain=curves)
+        .groupby(["domain", "points"])[["accuracy", "spread", "radius"]]
+        .mean()
+        .reset_index()
+    )
 
 
 def _held_out(record: dict[str, Any], moved_data: str | None, intake: Intake, digest: str | None) -> list[HeldOut]:

@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--selection", choices=_SELECTIONS, help="only this method of model selection (default: all)")
     add_metric(parser, "what to select by and show, where the records hold it (default: the runs' own)")
     add("--baseline", metavar="ROW", help="give every row's gain over this one (default: over each algorithm's own)")
+    add("--table", metavar="NAME", help="only this one: a dataset's name, averages, gains or winners")
     add("--output", type=path, metavar="FILE", help="default: standard output")
     add("--plots", type=path, metavar="DIR", help="also save plots here, by the first method shown")
     add("--configs", type=path, metavar="DIR", help="also save its winners, for `daerm train --config`")
@@ -25,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
     refuse_run_file(args.output)
 
     from ..core.progress import note
-    from ..report.contents import build
+    from ..report.contents import build, only
     from ..report.rendering import render
     from ..report.selection import METHODS, select
     from ..report.sweep import read_sweep
@@ -34,15 +35,18 @@ def run(args: argparse.Namespace) -> None:
     sweep = read_sweep(*args.folders, baseline=args.baseline, metric=args.metric)
     methods = sweep.pruning.supported([args.selection] if args.selection else _SELECTIONS)
     tables = build(sweep, methods)
+    if args.table:
+        tables = [only(tables, args.table)]
     text = render(tables, args.format)
     caveats = {table.caveat for table in tables if table.caveat}
     warnings = sweep.warnings + sorted(caveats)
     if args.output:
         write_text(args.output, text)
         note(f"Wrote the tables to {args.output}.")
-        warnings += sweep.doubts  # the file has them too, but may not be read to its end
     else:
         print(text, end="", flush=True)
+    if args.output or args.table:  # a file may not be read to its end, and a single table does not have them
+        warnings += sweep.doubts
     for warning in warnings:
         note(f"Warning: {warning}")
 

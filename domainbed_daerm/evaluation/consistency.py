@@ -54,17 +54,20 @@ def consistency(algorithm: Algorithm, domains: list[HeldOut], repeats: int) -> p
     -------
     pandas.DataFrame
         For each `domain` and number of `points`: the mean `accuracy` in percent, its standard deviation `spread`, and
-        the mean error `radius` of the prototypes.
+        the mean error `radius` of the prototypes. With 0 points, nothing is adapted. The whole pool is one support,
+        and so has no spread.
     """
     rng = np.random.default_rng(0)
     rows = []
     for domain in progress(domains, "Domains"):
         experiment = _Experiment(algorithm, domain)
-        smaller_sizes = [size for size in POINTS if size < experiment.pool_size]
-        for size in [*smaller_sizes, experiment.pool_size]:
+        rows.append((domain.name, 0, experiment.unadapted_accuracy, np.nan, np.nan))
+        for size in [size for size in POINTS if size < experiment.pool_size]:
             trials = [experiment.run(rng.choice(experiment.pool_size, size, replace=False)) for _ in range(repeats)]
             accuracies, radii = np.array(trials).T
             rows.append((domain.name, size, accuracies.mean(), accuracies.std(), radii.mean()))
+        accuracy, radius = experiment.run(np.arange(experiment.pool_size))
+        rows.append((domain.name, experiment.pool_size, accuracy, np.nan, radius))
     return pd.DataFrame(rows, columns=["domain", "points", "accuracy", "spread", "radius"])
 
 
@@ -81,6 +84,9 @@ class _Experiment:
         # Unless adapting changes the backbone, that runs once, and only the layers after it run for each support.
         self.scores_features = _has_same_backbone(algorithm.adapt(self.pool), algorithm)
         self.scored = list(domain.scored)
+        site = Site(self.pool, {"in": ((x.to(self.device), y) for x, y in self.scored)})
+        scores = score_site({"unadapted": lambda _: algorithm.unadapted()}, site, algorithm.num_classes)
+        self.unadapted_accuracy = 100 * scores["unadapted"]["in"].accuracy
         if self.scores_features:
             self.scored = [(algorithm.network.featurizer(x.to(self.device)), y) for x, y in self.scored]
 

@@ -41,8 +41,8 @@ def extend(module: ModuleType) -> None:
         ours = registry.registered().get(name)
         if ours and ours.name != ours.baseline and is_taken(name):
             raise DaermError(f"Both DomainBed and {ours.__module__} define {name}. Rename one of them.")
-        note_provenance()
         kind = stock_get_class(name)
+        note_provenance(ours if ours and _is_ours(kind) else kind)
         # A subclass of ours may have been put into the module by hand, and is bridged only now.
         return bridged(kind) if _is_ours(kind) else as_the_job_asks(kind)
 

@@ -27,7 +27,7 @@ from .fit import misfit
 from .hparams_registry import fit_defaults_to_network
 from .inputs import inputs_of, is_random, labels_of, training_inputs_of
 from .networks import record_normalisation
-from .script import in_stock_script, script_args, script_variable
+from .script import in_stock_script, note_supports, script_args, script_variable
 
 # These are taken from the settings of each backbone, since Φ's differ from the classifier's.
 _BACKBONE_SETTINGS = ("resnet_dropout", "mlp_width", "mlp_depth", "mlp_dropout")
@@ -102,6 +102,7 @@ class Bridged(ERM, AdaptsToEnvironments):
         self._driver = None
         self._training_environments = None
         self._supports: dict[Environment, Support] = {}
+        self._support_sizes: list[int] = []
         self._adapted = _Predictors()
 
     def _start_on(self, environments: list[Environment]) -> dict[str, float]:
@@ -171,6 +172,9 @@ class Bridged(ERM, AdaptsToEnvironments):
         position = self._position_of(environment)
         split = environment.out_split if position is None else environment.in_split
         source = inputs_of(split, environment, self.settings.proto_augmented)
+        if position is None and (self.reads_support or self.overrides("adapt")):
+            self._support_sizes.append(min(len(source), self.settings.proto_points))
+            note_supports(self._support_sizes)
         feed = Feed([source], device_of(self.network), environment.workers)
         return feed.support(0, self.settings.proto_points, position)
 

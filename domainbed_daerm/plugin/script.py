@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import DaermError
+from ..storage.models import SUPPORT_KEY
 
 
 def in_stock_script() -> bool:
@@ -56,3 +57,10 @@ def _log_is_deleted(stream: Any) -> bool:
         return hasattr(stream, "file") and os.fstat(stream.file.fileno()).st_nlink == 0
     except OSError as error:
         return error.errno in (errno.ESTALE, errno.ENOENT)  # it was deleted from another node
+
+
+def note_supports(sizes: list[int]) -> None:
+    """Put the sizes of the held-out domains' supports into the running job's `hparams`, and so into its records."""
+    hparams = script_variable("hparams")
+    if isinstance(hparams, dict):
+        hparams[SUPPORT_KEY] = sizes

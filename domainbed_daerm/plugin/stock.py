@@ -33,7 +33,7 @@ from .environments import AdaptsToEnvironments, Environment
 from .fit import imported_package, misfit, words
 from .inputs import inputs_of, labels_of, training_inputs_of
 from .predicting_part import PredictingPart, names_of_predicting_layers
-from .script import script_args, script_variable
+from .script import note_supports, script_args, script_variable
 
 
 def as_the_job_asks(stock_class: Any) -> Any:
@@ -112,6 +112,7 @@ class Additions:
         self._training_inputs: Feed | None = None
         self._average: WeightAverage | None = None
         self._calibrator: Calibrator | None = None
+        self._support_sizes: dict[Environment, int] = {}
         # These two belong to the latest step's weights.
         self._adapted: dict[Environment, nn.Module] = {}
         self._current: nn.Module | None = None
@@ -195,6 +196,9 @@ class Additions:
         if not self._adapted:  # this is the first domain since the weights changed
             self._calibrator.measure_on(network, self._training_inputs)
         split = environment.in_split if environment.trained_on else environment.out_split
+        if not environment.trained_on:
+            self._support_sizes[environment] = min(len(split), self.settings.proto_points)
+            note_supports(list(self._support_sizes.values()))
         feed = Feed([inputs_of(split, environment)], device_of(network), environment.workers)
         support = feed.support(0, self.settings.proto_points, position=0 if environment.trained_on else None)
         # The support is read several times, and each reading of augmented images would give others.

@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..core.errors import few
@@ -28,6 +28,14 @@ class Doubt:
 
     runs: Sequence[Run]
     reason: str
+
+
+@dataclass
+class Search:
+    """The draws and the trials of one row. Those that pruning has stopped count too."""
+
+    draws: set[int] = field(default_factory=set)
+    trials: set[int] = field(default_factory=set)
 
 
 def doubts_about_run(run: Run) -> Iterator[Doubt]:
@@ -66,14 +74,25 @@ def doubts_about_row(dataset: str, label: str, runs: Sequence[Run]) -> Iterator[
         )
 
 
+def doubts_about_search(
+    dataset: str, label: str, runs: Sequence[Run], baseline: str, own: Search, theirs: Search
+) -> Iterator[Doubt]:
+    """Whether a row and its baseline had as many draws and trials. More draws make a better winner."""
+    for what, (ours, baselines) in {"draws": (own.draws, theirs.draws), "trials": (own.trials, theirs.trials)}.items():
+        if len(ours) != len(baselines):
+            yield Doubt(
+                runs, f"{label} on {dataset} has {len(ours)} {what}, and its baseline {baseline} {len(baselines)}."
+            )
+
+
 def doubts_about_gain(
     dataset: str, label: str, runs: Sequence[Run], baseline: str, baseline_runs: Sequence[Run]
 ) -> Iterator[Doubt]:
     """Whether a row and its baseline had the same data, task, network and budget."""
-    if not baseline_runs or runs[0].is_peer or baseline_runs[0].is_peer:
+    if runs[0].is_peer or baseline_runs[0].is_peer:
         return
     pair = f"{label} and its baseline {baseline} on {dataset}"
-    differing = _unlike(runs[0], baseline_runs[0])
+    differing = _unlike(runs, baseline_runs)
     if _weights_differ([*runs, *baseline_runs]):
         differing.append("backbone_weights")
     if "standardize" not in differing and _scales_differ([*runs, *baseline_runs]):
@@ -129,17 +148,21 @@ def _is_standardized(run: Run) -> bool:
     return bool(run.args.get("standardized") or transform.get("deviations"))
 
 
-def _unlike(ours: Run, theirs: Run) -> list[str]:
-    """The flags and settings that give one of two runs another task, network or budget."""
+def _unlike(runs: Sequence[Run], baseline_runs: Sequence[Run]) -> list[str]:
+    """The flags in which two rows differ, and the settings that both take and that only one was given so."""
+    ours = runs[0]
+    theirs = baseline_runs[0]
     flags = [f"--{name}" for name in (*_BUDGET_FLAGS, *_TASK_FLAGS) if ours.args.get(name) != theirs.args.get(name)]
-    shared = {*names_in(ANY_JOB), *_NEVER_SEARCHED, "batch_size"} - _NOT_COMPARED
-    our_given = used_among(ours.given, ours)
-    their_given = used_among(theirs.given, theirs)
-    settings = {name for name in shared - {"backbone"} if our_given.get(name) != their_given.get(name)}
+    given = used_among(used_among(ours.given | theirs.given, ours), theirs)
+    if ours.algorithm == theirs.algorithm:  # this is an ablation, and the labels say of what
+        given = {}
+
+    def values(name: str, row: Sequence[Run]) -> set[str]:
+        return {repr(run.hparams.get(name)) for run in row}
+
     # A backbone may also come from a class's defaults, or from the driver.
-    if ours.hparams.get("backbone") != theirs.hparams.get("backbone"):
-        settings.add("backbone")
-    return flags + sorted(settings)
+    names = {*given, "backbone"} - _NOT_COMPARED
+    return flags + sorted(name for name in names if values(name, runs) != values(name, baseline_runs))
 
 
 def _unexplained_settings(runs: Sequence[Run]) -> list[str]:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import pandas as pd
 
 from ..settings.metrics import ACCURACY, Metric, metrics_to_show
+from .gains import gain_table
 from .records import Record, training_envs
-from .results import gain_table
 from .runs import Run
 from .selection import Candidate, as_table, choice_of, metric_in
 from .statistics import mean_and_error

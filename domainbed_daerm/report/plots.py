@@ -69,12 +69,19 @@ def plot_prototypes(known: np.ndarray, names: Sequence[str], new: np.ndarray, ne
 
 
 def plot_consistency(table: pd.DataFrame, path: Path) -> Path:
-    """Save accuracy against the size of the support. `table` has `domain`, `points`, `accuracy` and `spread`."""
-    axes = new_axes("Accuracy against the size of the prototype", "prototype points", "accuracy (%)")
+    """Save accuracy against the size of the support. `table` has `domain`, `points`, `accuracy` and `spread`.
+
+    Each domain's first row has 0 points.
+    """
+    axes = new_axes(
+        "Accuracy against the size of the support; dotted: no adapting", "unlabelled inputs", "accuracy (%)"
+    )
     for number, (domain, rows) in enumerate(table.groupby("domain", sort=False)):
         colour = COLOURS[number % len(COLOURS)]
         has_own_colour = number < len(COLOURS)
-        label = f"domain {literal(domain)}" if has_own_colour else None
+        label = literal(domain) if has_own_colour else None
+        axes.axhline(rows["accuracy"].iloc[0], color=colour, linestyle=":", linewidth=1)
+        rows = rows[rows["points"] > 0].fillna({"spread": 0})
         low = rows["accuracy"] - rows["spread"]
         high = rows["accuracy"] + rows["spread"]
         axes.plot(rows["points"], rows["accuracy"], "o-", color=colour, label=label)

@@ -95,9 +95,9 @@ def _account_of(jobs: Jobs, method: str) -> list[list[str]]:
     draws_by_row = defaultdict(set)
     for entry in entries:
         draws_by_row[entry.dataset, entry.algorithm].add(entry.draw)
-    draw_counts = _span(len(draws) for draws in draws_by_row.values())
+    draw_counts = span(len(draws) for draws in draws_by_row.values())
     percents = [round(100 * steps / entry.steps) for entry in entries for steps in entry.probes]
-    when = f" after {_span(percents, '%')} of their steps" if percents else ""
+    when = f" after {span(percents, '%')} of their steps" if percents else ""
     sentence = (
         f"We searched {draw_counts} random draws of hyperparameters for each algorithm, trial and test domain by "
         f"successive halving (Jamieson and Talwalkar, 2016), which ranked them by {method}{when}, trained "
@@ -111,7 +111,8 @@ def _account_of(jobs: Jobs, method: str) -> list[list[str]]:
     return rows
 
 
-def _span(numbers: Iterable[int], unit: str = "") -> str:
+def span(numbers: Iterable[int], unit: str = "") -> str:
+    """Such as "3", or "3 to 20"."""
     ordered = sorted(set(numbers))
     if len(ordered) == 1:
         return f"{ordered[0]}{unit}"

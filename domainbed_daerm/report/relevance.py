@@ -9,8 +9,10 @@ from typing import Any
 
 from ..method.algorithms.registry import all_settings, registered
 from ..settings.declared import ADAPTIVE, DECLARED, LOOP, names_in
-from ..storage.models import ADAPTED_KEY, TRANSFORM_KEY
+from ..storage.models import ADAPTED_KEY, SUPPORT_KEY, TRANSFORM_KEY
 from .runs import Run
+
+CONTROL = "DAControl"
 
 _ADVERSARIAL = "lambda d_steps_per_g_step grad_penalty beta1 lr_g lr_d weight_decay_g weight_decay_d"
 _IRM = "irm_lambda irm_penalty_anneal_iters"
@@ -60,12 +62,7 @@ _WITH_MLP_DISCRIMINATOR = ("DANN", "CDANN", "ADRMX")
 
 # Of the adaptive algorithms' settings, these also act on the baselines of `daerm train`.
 _NEED_NO_PROTOTYPE = {"weight_average", "average_power", "calibrate", "virtual_domains", "bf16", "torch_compile"}
-_NEED_NO_PROTOTYPE |= {
-    "proto_points",
-    "class_mix",
-    "matched_domains",
-    "rehearsal_steps",
-}  # they are details of `calibrate`
+_NEED_NO_PROTOTYPE |= {"proto_points", "class_mix", "matched_domains", "rehearsal_steps"}  # details of `calibrate`
 _OF_PRETRAINING = {"proto_domains", "proto_batch_size", "proto_support_frac", "proto_lr", "proto_weight_decay"}
 _OF_PRETRAINING |= {"proto_mixup", "proto_blends"}
 _OF_VIT = {"vit_dropout", "vit_attn_tune", "dinov2"}
@@ -105,6 +102,8 @@ def _ignored_by_algorithm(run: Run) -> set[str]:
     stock_name = kind.baseline if kind is not None else run.algorithm
     of_other_algorithms = _ALL_STOCK_SETTINGS | (all_settings().keys() - DECLARED.keys())
     ignored = set(of_other_algorithms).difference(STOCK_SETTINGS.get(stock_name, "").split())
+    if run.algorithm == CONTROL:
+        ignored |= {"proto_steps", "proto_source"} | _OF_PRETRAINING
     if is_adaptive:
         return ignored
     if run.is_from_domainbed:
@@ -151,7 +150,7 @@ def _is_trained_from_scratch(run: Run) -> bool:
 
 def _switched_off(hparams: Mapping[str, Any]) -> set[str]:
     """The details of a step that another setting has turned off."""
-    ignored = {"discriminator_only", ADAPTED_KEY, TRANSFORM_KEY}  # the plugin's own notes
+    ignored = {"discriminator_only", ADAPTED_KEY, SUPPORT_KEY, TRANSFORM_KEY}  # the plugin's own notes
     if hparams.get("proto_steps") == 0 and hparams.get("proto_source") != "mean":
         ignored |= _OF_PRETRAINING
     if hparams.get("weight_average") is False:

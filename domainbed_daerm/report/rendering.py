@@ -38,10 +38,10 @@ def render(tables: list[Table], form: str) -> str:
         return _csv(tables)
     if form == "markdown":
         return "\n".join(_markdown(table) for table in tables)
-    printed = [table for table in tables if not table.is_detail]
     if form == "latex":
+        printed = [table for table in tables if not table.is_detail]
         return "% Needs \\usepackage{booktabs}\n\n" + "\n".join(_latex(table) for table in printed)
-    return "\n".join(_text(table) for table in printed)
+    return "\n".join(_text(table) for table in tables)
 
 
 def file_stem(name: str) -> str:
@@ -67,6 +67,8 @@ def _text(table: Table) -> str:
     for row in rows:
         padded = [cell.ljust(width) for cell, width in zip(row, widths)]
         lines.append("  ".join(padded).rstrip())
+    if table.note:
+        lines += ["", table.note]
     return "\n".join(lines) + "\n"
 
 
@@ -75,6 +77,8 @@ def _markdown(table: Table) -> str:
     lines = [f"### {_markdown_cell(table.title)}", ""]
     for row in [table.header, rule, *table.rows]:
         lines.append("| " + " | ".join(_markdown_cell(cell) for cell in row) + " |")
+    if table.note:
+        lines += ["", _markdown_cell(table.note)]
     return "\n".join(lines) + "\n"
 
 
@@ -111,9 +115,7 @@ def _latex(table: Table) -> str:
 
 
 def _caption(table: Table) -> str:
-    sentences = [f"{table.title}.", table.legend]
-    if table.caveat:
-        sentences.append(table.caveat)
+    sentences = [f"{table.title}.", *filter(None, [table.legend, table.note, table.caveat])]
     if table.is_ranked:
         sentences.append("The best of each column is in bold.")
     if any(isinstance(cell, Score) and cell.marked for row in table.rows for cell in row):

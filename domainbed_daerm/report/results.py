@@ -1,4 +1,4 @@
-"""The tables of selected results: accuracies, averages, gains and winning settings.
+"""The tables of selected results: accuracies, averages and winning settings.
 
 Each function takes `records`, which are a Sweep's, or `selected`, which is what `select` made of them. `method`
 is the title of the method that selected.
@@ -14,11 +14,11 @@ from .records import has_auroc, holds
 from .relevance import used_among
 from .runs import Run
 from .selection import metric_in, rescored
-from .statistics import Gain, differences, mean_and_error
+from .statistics import mean_and_error
 from .tables import Score, Table
 from .variants import name_in
 
-_ONE_TRIAL = "A gain that rests on one trial has no interval, and cannot be told from noise."
+_PARTIAL = "A starred average may be over only some of the test domains."
 
 
 def algorithm_order(records: pd.DataFrame) -> list[str]:
@@ -51,8 +51,8 @@ def accuracy_table(records: pd.DataFrame, selected: pd.DataFrame, dataset: str, 
         chosen = on_dataset[on_dataset["algorithm"] == algorithm]
         rows.append([algorithm, *scores_by_domain(chosen, len(names))])
     legend = f"{metric_in(selected).title} in percent on each held-out domain{_over_trials(on_dataset)}."
-    title = f"{dataset}{_in_metric(selected)}, by {method}"
-    return Table(title, ["Algorithm", *names, "Avg"], rows, is_ranked=True, legend=legend)
+    title = f"{dataset}{in_metric(selected)}, by {method}"
+    return Table(title, ["Algorithm", *names, "Avg"], rows, is_ranked=True, legend=legend, kind="accuracy")
 
 
 def uneven_tables(records: pd.DataFrame, selected: pd.DataFrame, dataset: str, method: str) -> list[Table]:
@@ -61,7 +61,7 @@ def uneven_tables(records: pd.DataFrame, selected: pd.DataFrame, dataset: str, m
     if not accuracy_flatters(on_dataset):
         return []
     table = accuracy_table(records, rescored(on_dataset, BALANCED), dataset, method)
-    return [replace(table, title=f"{table.title} of the accuracy")]
+    return [replace(table, title=f"{table.title} of the accuracy", kind="")]
 
 
 def accuracy_flatters(selected: pd.DataFrame) -> bool:
@@ -85,32 +85,20 @@ def averages_table(records: pd.DataFrame, selected: pd.DataFrame, method: str) -
         rows.append([algorithm, *scores, _mean_of(scores)])
     metric = metric_in(selected).title
     legend = f"{metric} in percent, averaged over each dataset's held-out domains{_over_trials(selected)}."
-    title = f"Averages{_in_metric(selected)}, by {method}"
-    return Table(title, ["Algorithm", *datasets, "Avg"], rows, is_ranked=True, legend=legend)
-
-
-def gain_table(selected: pd.DataFrame, method: str) -> Table:
-    """Each row's paired gain over its baseline, with a 95% interval."""
-    rows = []
-    caveat = ""
-    for (dataset, algorithm, baseline), paired in differences(selected).groupby(["dataset", "algorithm", "baseline"]):
-        gain = Gain.of(paired)
-        marked = bool(paired["marked"].any())
-        bounds: list[Score | None] = [None, None]
-        if gain.trials > 1:
-            bounds = [Score(gain.mean - gain.margin, None, marked), Score(gain.mean + gain.margin, None, marked)]
-        else:
-            caveat = _ONE_TRIAL
-        rows.append([dataset, algorithm, baseline, Score(gain.mean, None, marked), *bounds, gain.basis])
-    header = ["Dataset", "Algorithm", "Baseline", "Gain", "95% from", "95% to", "Paired over"]
-    metric = metric_in(selected).words
-    legend = f"The difference in {metric} on held-out domains, in points, with its paired 95% t interval."
-    title = f"Gain over the baseline{_in_metric(selected)}, by {method}"
-    return Table(title, header, rows, legend=legend, caveat=caveat)
+    title = f"Averages{in_metric(selected)}, by {method}"
+    is_partial = any(
+        _lacks_domains(chosen, domain_counts[dataset])
+        for (dataset, _), chosen in selected.groupby(["dataset", "algorithm"])
+    )
+    is_starred = any(isinstance(score, Score) and score.marked for row in rows for score in row[1:])
+    note = _PARTIAL if is_partial and is_starred else ""
+    return Table(
+        title, ["Algorithm", *datasets, "Avg"], rows, is_ranked=True, legend=legend, note=note, kind="averages"
+    )
 
 
 def winners_table(records: pd.DataFrame, selected: pd.DataFrame, method: str) -> Table:
-    """The draw and step behind each result, with the settings that the search chose."""
+    """The folder, draw and step behind each result, with the settings that the search chose."""
     rows = []
     has_search = False
     for (dataset, algorithm), chosen in selected.groupby(["dataset", "algorithm"]):
@@ -124,13 +112,26 @@ def winners_table(records: pd.DataFrame, selected: pd.DataFrame, method: str) ->
             val = Score(100 * choice.val, None, choice.marked)
             test = Score(100 * choice.test, None, choice.marked)
             settings = ", ".join(f"{name}={_brief(choice.run.hparams.get(name))}" for name in searched)
-            rows.append([*place, val, test, settings or "only one draw"])
-    header = ["Dataset", "Algorithm", "Test domain", "Trial", "Draw", "Step", "Validation", "Test", "Settings"]
+            rows.append([*place, val, test, choice.run.name, settings or "only one draw"])
+    header = [
+        "Dataset",
+        "Algorithm",
+        "Test domain",
+        "Trial",
+        "Draw",
+        "Step",
+        "Validation",
+        "Test",
+        "Folder",
+        "Settings",
+    ]
     legend = f"The selected checkpoints, with their {metric_in(selected).words} in percent."
-    return Table(f"Winning settings, by {method}", header, rows, legend=legend, is_detail=not has_search)
+    return Table(
+        f"Winning settings, by {method}", header, rows, legend=legend, is_detail=not has_search, kind="winners"
+    )
 
 
-def _in_metric(selected: pd.DataFrame) -> str:
+def in_metric(selected: pd.DataFrame) -> str:
     """What a title says of the metric."""
     metric = metric_in(selected)
     return "" if metric == ACCURACY else f", in {metric.words}"
@@ -162,12 +163,19 @@ def _over_domains(chosen: pd.DataFrame, domain_count: int) -> Score | None:
     trials = by_trial[["test", "marked"]].mean()
     if not all(run.is_from_domainbed for run in chosen["run"]):
         trials = trials[by_trial.size() == len(_envs_to_average(chosen, domain_count))]
+    elif _lacks_domains(chosen, domain_count):
+        trials["marked"] = True
     return score_of(trials)
+
+
+def _lacks_domains(chosen: pd.DataFrame, domain_count: int) -> bool:
+    """Whether some trial of one row has no result for some test domain."""
+    return bool(chosen.groupby("trial").size().min() < len(_envs_to_average(chosen, domain_count)))
 
 
 def _over_trials(selected: pd.DataFrame) -> str:
     if selected["trial"].nunique() > 1:
-        return ": the mean over trials, and its standard error"
+        return ": the mean over trials, and after it, as plus or minus, its standard error"
     return ", in one trial"
 
 

@@ -14,6 +14,7 @@ from typing import Any
 from ..core.errors import DaermError
 from ..settings.metrics import ACCURACY, Metric
 from ..storage import comparisons, provenance
+from ..storage.models import SUPPORT_KEY
 from .records import Record, names_a_job, read_run
 
 _LITERAL_ARGS = ("trial_seed", "test_envs", "hparams_seed", "steps")
@@ -33,6 +34,8 @@ class Run:
         Empty if the job has not got as far as its first evaluation.
     data_digest, weights_digest
         Those of its dataset and of its backbone's weights, if it noted them.
+    baseline, code_digest
+        Those of its algorithm, if it noted them.
     working_folder
         The folder from which its relative paths start, or "" if that is not known.
     group
@@ -48,6 +51,8 @@ class Run:
     is_done: bool
     data_digest: str | None = None
     weights_digest: str | None = None
+    baseline: str | None = None
+    code_digest: str | None = None
     working_folder: str = ""
     group: tuple[int, ...] | None = None
     metric: Metric = ACCURACY
@@ -80,6 +85,12 @@ class Run:
         """All of its settings, as far as they are known."""
         recorded = self.records[0]["hparams"] if self.records else {}
         return self.given | recorded
+
+    @property
+    def support_sizes(self) -> dict[int, int]:
+        """How many unlabelled inputs of each held-out domain it has seen, as far as its records say."""
+        sizes = self.records[0].get(SUPPORT_KEY, self.hparams.get(SUPPORT_KEY)) if self.records else None
+        return dict(zip(self.held_out, sizes)) if isinstance(sizes, list) else {}
 
     @property
     def held_out(self) -> tuple[int, ...]:
@@ -162,6 +173,9 @@ def _add_provenance(run: Run, warnings: list[str]) -> None:
         identity = about.get("identity") or {}
         run.data_digest = _text_or_none(identity.get("data"))
         run.weights_digest = _text_or_none(identity.get("weights"))
+        algorithm = about.get("algorithm") or {}
+        run.baseline = _text_or_none(algorithm.get("baseline"))
+        run.code_digest = _text_or_none(algorithm.get("code"))
         run.working_folder = _text_or_none(about.get("working_folder")) or ""
     except FileNotFoundError:
         pass

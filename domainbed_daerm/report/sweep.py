@@ -12,14 +12,23 @@ from ..core.errors import DaermError, choices_hint
 from ..settings.metrics import ACCURACY, METRICS, Metric, metric_of_job
 from ..storage.pruning import Entry
 from .datasets import dataset_labels
-from .doubts import Doubt, doubts_about_gain, doubts_about_repeats, doubts_about_row, doubts_about_run
+from .doubts import (
+    Doubt,
+    Search,
+    doubts_about_gain,
+    doubts_about_repeats,
+    doubts_about_row,
+    doubts_about_run,
+    doubts_about_search,
+)
 from .pruned import Pruning
 from .records import env_count, holds
-from .relevance import used_among
+from .relevance import STOCK_SETTINGS, used_among
 from .runs import Run, find_runs
-from .variants import Rows
+from .variants import Rows, name_in
 
 _MOST_CAUSES = 10
+RowKey = tuple[str, str]  # a dataset and a label
 
 
 class JobKey(NamedTuple):
@@ -51,6 +60,10 @@ class Sweep:
         What `DAERM_PRUNE` has done.
     held_back
         The jobs that it has not run to the end.
+    searches
+        The draws and trials of each row.
+    controls
+        The label of each row's control, for the rows that have one.
     """
 
     records: pd.DataFrame
@@ -59,6 +72,8 @@ class Sweep:
     doubts: list[str]
     pruning: Pruning
     held_back: dict[JobKey, Entry]
+    searches: dict[RowKey, Search]
+    controls: dict[RowKey, str]
 
 
 def read_sweep(*folders: Path, baseline: str | None = None, metric: str | None = None) -> Sweep:
@@ -81,24 +96,48 @@ def read_sweep(*folders: Path, baseline: str | None = None, metric: str | None =
 
     jobs = {}
     baselines = {}
+    controls = {}
     for dataset, runs_on_dataset in _by_dataset(runs).items():
         rows = Rows(runs_on_dataset)
         for run in runs_on_dataset:
             jobs[run] = JobKey(dataset, rows.label(run), run.args["trial_seed"], run.held_out, run.args["hparams_seed"])
             baselines[run] = rows.baseline(run)
+            controls[run] = rows.control(run) if baseline is None else None
     jobs = _without_needless_repeats(jobs, warnings)
     recorded = {run: job for run, job in jobs.items() if run.records}
     if baseline is not None:
         baselines = _against_one_row(baseline, recorded, warnings)
+    else:
+        warnings += _lost_gains(recorded, baselines)
 
-    doubts = _doubts_about(recorded, baselines)
+    pruning = Pruning(runs)
+    held_back = _held_back(pruning, jobs)
+    searches: dict[RowKey, Search] = defaultdict(Search)
+    for job in [*jobs.values(), *held_back]:
+        searches[job.dataset, job.algorithm].draws.add(job.draw)
+        searches[job.dataset, job.algorithm].trials.add(job.trial)
+    doubts = _doubts_about(recorded, [baselines, controls], searches)
     marked = {run for doubt in doubts for run in doubt.runs}
     lines = []
     for run, job in recorded.items():
         lines += [(*job, baselines[run], run, record["step"], run in marked, record) for record in run.records]
     records = pd.DataFrame(lines, columns=[*JobKey._fields, "baseline", "run", "step", "marked", "record"])
-    pruning = Pruning(runs)
-    return Sweep(records, jobs, warnings, [doubt.reason for doubt in doubts], pruning, _held_back(pruning, jobs))
+    control_of = {(job.dataset, job.algorithm): control for run, job in jobs.items() if (control := controls[run])}
+    reasons = list(dict.fromkeys(doubt.reason for doubt in doubts))
+    return Sweep(records, jobs, warnings, reasons, pruning, held_back, searches, control_of)
+
+
+def _lost_gains(jobs: Mapping[Run, JobKey], baselines: Mapping[Run, str | None]) -> list[str]:
+    """Why a row that should have a gain has none."""
+    rows = {(job.dataset, job.algorithm) for job in jobs.values()}
+    reasons = set()
+    for run, job in jobs.items():
+        baseline = baselines[run]
+        if baseline is not None and (job.dataset, baseline) not in rows:
+            reasons.add(f"{job.algorithm} on {job.dataset} has no gain, since its baseline {baseline} has no results.")
+        elif baseline is None and run.algorithm not in STOCK_SETTINGS and not run.is_peer:
+            reasons.add(f"{job.algorithm} has no gain, since its runs name no baseline. Name one with --baseline.")
+    return sorted(reasons)
 
 
 def _held_back(pruning: Pruning, jobs: Mapping[Run, JobKey]) -> dict[JobKey, Entry]:
@@ -188,9 +227,12 @@ def _without_needless_repeats(jobs: dict[Run, JobKey], warnings: list[str]) -> d
 
 
 def _against_one_row(wanted: str, jobs: Mapping[Run, JobKey], warnings: list[str]) -> dict[Run, str | None]:
-    """Each run's baseline, where the user has named it. Spaces in the label do not matter."""
+    """Each run's baseline, where the user has named it. An algorithm with a single row needs no more than its name."""
     labels = sorted({job.algorithm for job in jobs.values()})
     matches = [label for label in labels if label.replace(" ", "") == wanted.replace(" ", "")]
+    namesakes = [label for label in labels if name_in(label) == wanted]
+    if not matches and len(namesakes) == 1:
+        matches = namesakes
     if not matches:
         raise DaermError(f"--baseline must be a row of the tables, not {wanted!r}. {choices_hint(wanted, labels)}")
     baseline = matches[0]
@@ -201,7 +243,9 @@ def _against_one_row(wanted: str, jobs: Mapping[Run, JobKey], warnings: list[str
     return {run: None if job.algorithm == baseline else baseline for run, job in jobs.items()}
 
 
-def _doubts_about(jobs: Mapping[Run, JobKey], baselines: Mapping[Run, str | None]) -> list[Doubt]:
+def _doubts_about(
+    jobs: Mapping[Run, JobKey], pairings: Sequence[Mapping[Run, str | None]], searches: Mapping[RowKey, Search]
+) -> list[Doubt]:
     by_job = defaultdict(list)
     by_row = defaultdict(list)
     doubts: list[Doubt] = []
@@ -214,7 +258,11 @@ def _doubts_about(jobs: Mapping[Run, JobKey], baselines: Mapping[Run, str | None
     for (dataset, label), runs in sorted(by_row.items()):
         doubts += doubts_about_row(dataset, label, runs)
     for (dataset, label), runs in sorted(by_row.items()):
-        baseline = baselines[runs[0]]
-        if baseline is not None:
-            doubts += doubts_about_gain(dataset, label, runs, baseline, by_row.get((dataset, baseline), []))
+        for baseline in (pairing[runs[0]] for pairing in pairings):
+            if baseline is None or (dataset, baseline) not in by_row:
+                continue
+            doubts += doubts_about_gain(dataset, label, runs, baseline, by_row[dataset, baseline])
+            doubts += doubts_about_search(
+                dataset, label, runs, baseline, searches[dataset, label], searches[dataset, baseline]
+            )
     return doubts

@@ -27,8 +27,12 @@ class Table:
         Sentences that follow the title in a caption, and say what the numbers are.
     caveat
         What a reader must know before relying on it. The command warns of it, and a caption has it too.
+    note
+        What is printed below it, and in its caption.
     is_detail
-        Whether it tells a reader too little to be printed. CSV and Markdown still have it.
+        Whether it tells a paper's reader too little for LaTeX, unless it is asked for.
+    kind
+        What `daerm report --table` calls it.
     """
 
     title: str
@@ -37,4 +41,6 @@ class Table:
     is_ranked: bool = False
     legend: str = ""
     caveat: str = ""
+    note: str = ""
     is_detail: bool = False
+    kind: str = ""

@@ -1,15 +1,16 @@
 """Runs of one algorithm with different fixed settings are different rows, labelled by those settings."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from ..method.algorithms.registry import registered
 from .datasets import SHORT_DIGEST
-from .relevance import added_by_plugin, used_among
+from .relevance import CONTROL, added_by_plugin, used_among
 from .runs import Run
 
 INCIDENTAL = {"eval_train_points", "torch_compile"}  # no tabulated number follows from these
+_WORDS = {"calibrate=auto": "calibrated", "weight_average=true": "averaged"}
 Variant = dict[str, str]  # the settings that were fixed by hand and had an effect, each as it is shown
 
 
@@ -24,40 +25,55 @@ class Rows:
 
     def __init__(self, runs: Sequence[Run]) -> None:
         weights = _names_of_weights(runs)
-        self._variant_of = {run: _variant(run, weights[run]) for run in runs}
-        self._variants: dict[str, list[Variant]] = defaultdict(list)  # by algorithm
-        self._additions: dict[str, set[str]] = defaultdict(set)  # by algorithm
-        for run, variant in self._variant_of.items():
-            self._additions[run.algorithm].update(added_by_plugin(run))
-            if variant not in self._variants[run.algorithm]:
-                self._variants[run.algorithm].append(variant)
+        edited = _edited_algorithms(runs)
+        self._variant_of = {run: _variant(run, weights[run], run.algorithm in edited) for run in runs}
+        # One run stands for each row.
+        self._rows = list({self._key(run): run for run in sorted(runs, key=lambda run: bool(run.records))}.values())
+        self._labels = {self._key(run): self._label(run) for run in self._rows}
 
     def label(self, run: Run) -> str:
         """The run's row, such as "DAMatch (calibrate=none)"."""
-        return self._label(run.algorithm, self._variant_of[run])
+        return self._labels[self._key(run)]
 
     def baseline(self, run: Run) -> str | None:
-        """The row of its algorithm's baseline whose settings differ least, and of those the plainest."""
+        """The row of its algorithm's baseline, or just that one's name if it was not run."""
         kind = registered().get(run.algorithm)
-        if kind is None or kind.name == kind.baseline:
+        name = run.baseline or (kind.baseline if kind else None)
+        if name is None or name == run.algorithm:
             return None
+        return self._nearest(name, run) or name
+
+    def control(self, run: Run) -> str | None:
+        """The row that has the run's network and training, and lacks its prototype, if there is one."""
+        is_paired = run.algorithm == "DAERM" and run.hparams.get("proto_source") != "none"
+        return self._nearest(CONTROL, run) if is_paired else None
+
+    def _key(self, run: Run) -> tuple[str, frozenset[tuple[str, str]]]:
+        return run.algorithm, frozenset(self._variant_of[run].items())
+
+    def _nearest(self, algorithm: str, run: Run) -> str | None:
+        """The row of that algorithm whose settings differ least from the run's, and of those the plainest."""
         own = self._variant_of[run]
 
-        def distance(variant: Variant) -> tuple[int, int, str]:
+        def distance(other: Run) -> tuple[int, int, str]:
+            variant = self._variant_of[other]
             return len(variant.items() ^ own.items()), len(variant), str(variant)
 
-        nearest = min(self._variants[kind.baseline], key=distance, default=own)
-        return self._label(kind.baseline, nearest)
+        nearest = min((other for other in self._rows if other.algorithm == algorithm), key=distance, default=None)
+        return None if nearest is None else self.label(nearest)
 
-    def _label(self, algorithm: str, variant: Variant) -> str:
-        """It shows the settings in which the algorithm's variants differ, and any that the plugin added to it."""
-        others = self._variants[algorithm]
-        differing = {name for name in variant if any(other.get(name) != variant[name] for other in others)}
-        telling = sorted(differing | self._additions[algorithm].intersection(variant))
-        if not telling:
-            return algorithm
-        settings = ", ".join(f"{name}={variant[name]}" for name in telling)
-        return f"{algorithm} ({settings})"
+    def _label(self, run: Run) -> str:
+        """It shows each setting that another row takes too but was not given alike, and any that the plugin added."""
+        variant = self._variant_of[run]
+        telling = set(added_by_plugin(run)).intersection(variant)
+        for other in self._rows:
+            if other.is_peer:  # it takes no settings
+                continue
+            shared = used_among(variant, other) if other.algorithm != run.algorithm else variant
+            telling.update(name for name in shared if self._variant_of[other].get(name) != variant[name])
+        settings = {f"{name}={variant[name]}" for name in telling}
+        parts = [word for setting, word in _WORDS.items() if setting in settings] + sorted(settings - _WORDS.keys())
+        return f"{run.algorithm} ({', '.join(parts)})" if parts else run.algorithm
 
 
 def name_in(label: str) -> str:
@@ -71,8 +87,16 @@ def weights_path(run: Run) -> str | None:
     return run.whole_path(path) if path else None
 
 
-def _variant(run: Run, weights: str | None) -> Variant:
+def _edited_algorithms(runs: Sequence[Run]) -> set[str]:
+    """Those whose code has changed between two of the runs."""
+    versions = Counter(name for name, _ in {(run.algorithm, run.code_digest) for run in runs if run.code_digest})
+    return {name for name, count in versions.items() if count > 1}
+
+
+def _variant(run: Run, weights: str | None, is_edited: bool) -> Variant:
     fixed = used_among(run.given, run)
+    if is_edited and run.code_digest:
+        fixed["code"] = run.code_digest[:SHORT_DIGEST]
     fixed.pop("backbone_weights", None)
     if weights is not None:
         fixed["backbone_weights"] = weights

@@ -7,9 +7,10 @@ import pandas as pd
 from ..core.errors import few
 from ..settings.metrics import ACCURACY, AUROC, BALANCED
 from .contents import marks_table
+from .gains import gain_table
 from .records import has_auroc
 from .rendering import render
-from .results import accuracy_flatters, accuracy_table, gain_table, uneven_tables
+from .results import accuracy_flatters, accuracy_table, uneven_tables
 from .selection import TRAINING_DOMAIN, metric_in, rescored
 from .statistics import Gain, differences
 from .sweep import Sweep
@@ -25,7 +26,7 @@ def summary_tables(sweep: Sweep, selected: pd.DataFrame) -> list[Table]:
     for dataset in sorted(set(selected["dataset"])):
         tables.append(accuracy_table(sweep.records, selected, dataset, method))
         tables += uneven_tables(sweep.records, selected, dataset, method)
-    tables += [gain_table(selected, method), marks_table(sweep)]
+    tables += [gain_table(selected, method, sweep.controls), marks_table(sweep)]
     return [table for table in tables if table.rows]
 
 

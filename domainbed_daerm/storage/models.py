@@ -20,6 +20,7 @@ MODEL_NAME = "model.safetensors"
 # A model.pkl of DomainBed's own algorithms has no place for anything of ours but its hparams.
 TRANSFORM_KEY = "column_transform"
 ADAPTED_KEY = "adapted_by_plugin"  # `calibrate` or `weight_average` took effect, which earlier releases ignored there
+SUPPORT_KEY = "support_sizes"  # how many unlabelled inputs of each held-out domain the algorithm has seen
 _PICKLE_SUFFIXES = (".pkl", ".pt", ".pth")
 _ONLY_FOR_TRAINING = ("average.", "encoder.redraws.", "_extra_state")
 

@@ -39,6 +39,7 @@ def write_provenance(
         Where the run trains.
     made_from
         `identity` has the digests of the `data` and of the `weights`, and `sources` what the job calls each of them.
+        `algorithm` has its `name`, its `baseline` and a digest of its `code`.
         `daerm train` adds the `settings` that it hands to the algorithm.
     checkout
         DomainBed's folder, if its script drives the run.

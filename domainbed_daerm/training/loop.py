@@ -20,7 +20,7 @@ from ..method.main_phase import main_steps
 from ..method.rehearsing import fit_calibrator
 from ..networks.choice import described_network
 from ..settings.metrics import ACCURACY, METRICS, metrics_to_show
-from ..storage.models import StoredModel, predicting_part
+from ..storage.models import SUPPORT_KEY, StoredModel, predicting_part
 from .checkpoint_scores import CheckpointScorer
 from .journal import Journal, Log, Record
 from .preparation import Prepared
@@ -156,6 +156,7 @@ class Loop:
             "mem_gb": torch.cuda.max_memory_allocated() / 2**30 if self.feed.device.type == "cuda" else 0.0,
             **means,
             **scores,
+            SUPPORT_KEY: self._support_sizes(),
             "hparams": self.algorithm.all_hparams(),
             "args": self.prepared.args(),
         }
@@ -172,6 +173,15 @@ class Loop:
             self.journal.keep_best(self._stored_model(), record)
         self.journal.save(self.algorithm, self.log)
         self.journal.publish(self.log)
+
+    def _support_sizes(self) -> list[int]:
+        algorithm = self.algorithm
+        assert isinstance(algorithm, ERM)
+        if not algorithm.reads_support and not algorithm.overrides("adapt"):
+            return []
+        splits = self.prepared.splits
+        held_out = sorted(splits.validation + splits.test)
+        return [min(len(splits.outs[env]), algorithm.settings.proto_points) for env in held_out]
 
     def _stored_model(self) -> StoredModel:
         dataset = self.prepared.dataset

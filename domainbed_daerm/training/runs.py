@@ -12,6 +12,7 @@ from ..core.distributed import joined_ranks
 from ..core.errors import DaermError
 from ..core.progress import say
 from ..core.ranks import Ranks
+from ..method.algorithms.about import about_algorithm
 from ..method.algorithms.base import Algorithm
 from ..method.pretraining import Pretraining
 from ..settings.job import Job
@@ -54,6 +55,7 @@ def _made_from(prepared: Prepared) -> dict[str, Any]:
     return {
         "identity": dataclasses.asdict(prepared.identity),
         "sources": {"data": prepared.job.data, "weights": hparams["backbone_weights"] or hparams["backbone"]},
+        "algorithm": about_algorithm(prepared.kind),
         "settings": hparams,
     }
 

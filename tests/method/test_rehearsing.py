@@ -10,7 +10,7 @@ from domainbed_daerm.adapters.objective import shared_weights
 from domainbed_daerm.method import rehearsing
 
 pytestmark = pytest.mark.filterwarnings("ignore:This domain's prototype lies far")
-HPARAMS = TINY | {"calibrate": "auto"}
+HPARAMS = TINY | {"calibrate": "auto", "rehearsal_steps": 40}
 
 
 def trained(x, y, sites, algorithm="ERM", hparams=HPARAMS, **options):
@@ -68,7 +68,7 @@ def test_no_held_out_domain_affects_the_weights_or_the_model():
 
 def test_rehearsing_leaves_the_main_training_as_it_is():
     data = shifted_sites(4, offset=2.0)
-    hparams = TINY | {"mlp_dropout": 0.2}
+    hparams = HPARAMS | {"mlp_dropout": 0.2}
     auto, both = (
         trained(*data, "DAMatch", hparams | {"calibrate": calibrate}, quiet=True).trained.network.state_dict()
         for calibrate in ("auto", "both")

@@ -96,7 +96,8 @@ def test_the_support_of_a_test_domain_is_its_out_split(train):
 def test_auto_rehearses_alike_for_domainbeds_erm_and_leaves_its_training_alone(train):
     x, y, sites = map(torch.from_numpy, shifted_sites(5, offset=3.0, classes=2))
     data = [TensorDataset(x[sites == site], y[sites == site]) for site in range(5)]
-    plain, fitted = (train("ERM", on | {"batch_size": 32}, data, steps=80) for on in ({}, {"calibrate": "auto"}))
+    auto = {"calibrate": "auto", "rehearsal_steps": 40}
+    plain, fitted = (train("ERM", on | {"batch_size": 32}, data, steps=80) for on in ({}, auto))
     assert "calibrate auto fitted its weights" in (fitted / "out.txt").read_text()
     assert_same_tensors(weights_of(fitted), weights_of(plain))
     assert records_of(fitted)[-1]["env2_in_acc"] > records_of(plain)[-1]["env2_in_acc"]

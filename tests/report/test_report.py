@@ -78,6 +78,7 @@ def test_tables_equal_collect_results(domainbed, daerm, tmp_path, capsys, method
     )
     theirs = capsys.readouterr().out
     ours = daerm("report", folder, "--selection", method)
+    ours = ours.split("== Gain")[0].replace("*", "")  # we mark an average that lacks a domain
     if sweep != "whole":  # where a cell has one trial, DomainBed prints an error of 0 and we print none
         theirs, ours = (text.replace("+/- 0.0", "") for text in (theirs, ours))
     assert cells(theirs) and cells(ours) == cells(theirs)
@@ -106,7 +107,7 @@ def test_a_gain_from_one_trial_says_what_it_cannot_show(daerm, tmp_path):
     assert re.search(r"\\caption{Gain.*rests on one trial", daerm("report", sweep, "--format", "latex"))
 
 
-def test_the_winners_are_printed_only_if_there_was_a_search(daerm, tmp_path):
+def test_latex_has_the_winners_only_if_there_was_a_search(daerm, tmp_path):
     sweep = write_sweep(tmp_path / "sweep", pairs=False)
     assert "Winning settings" in daerm("report", sweep)
     for run in sweep.iterdir():
@@ -116,7 +117,7 @@ def test_the_winners_are_printed_only_if_there_was_a_search(daerm, tmp_path):
         form: "Winning settings" in daerm("report", sweep, "--format", form)
         for form in ("text", "latex", "markdown", "csv")
     }
-    assert has_winners == {"text": False, "latex": False, "markdown": True, "csv": True}
+    assert has_winners == {"text": True, "latex": False, "markdown": True, "csv": True}
 
 
 def test_empty_cells_name_their_jobs_and_errors(daerm, tmp_path):
@@ -292,4 +293,4 @@ def test_a_winners_config_and_a_runs_own_command_repeat_it(daerm, stock_train, t
 def test_a_gain_over_a_baseline_with_another_budget_is_marked(daerm, tmp_path):
     for run in write_sweep(tmp_path, pairs=False).glob("DAERM*"):
         edit(run, lambda rs: [r | {"args": r["args"] | {"steps": 3, "hparams": '{"backbone": "b"}'}} for r in rs])
-    assert "DAERM and its baseline ERM on PACS differ in --steps, backbone" in daerm("report", tmp_path)
+    assert "steps=3) and its baseline ERM on PACS differ in --steps, backbone" in daerm("report", tmp_path)

@@ -3,6 +3,7 @@
 import importlib
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -141,7 +142,7 @@ def test_a_damaged_provenance_file_costs_a_warning(report, tmp_path):
         ("ERM", {"irm_lambda": 5, "mmd_gamma": 2}, {}, None),
         ("ERM", {"resnet_dropout": 0.5}, {"dataset": "RotatedDigits"}, None),
         ("ERM", {"weight_average": True}, {}, None),
-        ("ERM", {"weight_average": True}, {"data_dir": "d"}, "ERM (weight_average=true)"),
+        ("ERM", {"weight_average": True}, {"data_dir": "d"}, "ERM (averaged)"),
         ("IRM", {"irm_lambda": 5, "proto_steps": 5}, {}, "IRM (irm_lambda=5)"),
         ("DAERM", {"mmd_gamma": 2, "proto_steps": 0, "proto_lr": 1}, {}, "DAERM (proto_steps=0)"),
         ("DACORAL", {"mmd_gamma": 2}, {}, "DACORAL (mmd_gamma=2)"),
@@ -217,7 +218,7 @@ def test_any_row_can_be_the_baseline(report, three_algorithms, tmp_path):
         ours, theirs = 100 * scores.mean(1), 100 * SCORES[1].mean(1)
         numbers = [(ours - theirs).mean(), *scipy.stats.ttest_rel(ours, theirs).confidence_interval()]
         expected.append(["features", name, "GroupDRO", *(f"{number:.1f}" for number in numbers), "4 trials"])
-    assert rows_of(report(three_algorithms, "--baseline", "GroupDRO"), "Gain") == expected
+    assert [row[:-1] for row in rows_of(report(three_algorithms, "--baseline", "GroupDRO"), "Gain")] == expected
     assert "Did you mean 'GroupDRO'" in report(three_algorithms, "--baseline", "GroupDR0", code=2)
 
     ablation = write_runs(tmp_path / "ablation", "DAMatch", 0.2, given={"calibrate": "none"}, trials=4)
@@ -250,3 +251,82 @@ def test_every_latex_table_has_a_caption_that_stays_text(report, tmp_path):
     assert r"\label{tab:a-b-by-training-domain-validation}" in printed
     assert r"\caption{a\_b, by training-domain validation. Accuracy in percent" in printed
     assert r"paired 95\% t interval" in printed
+
+
+def test_a_baseline_with_other_settings_is_labelled_and_its_gain_is_marked(report, tmp_path):
+    write_runs(tmp_path, "ERM", 0.4, given={"mlp_depth": 1, "lr": 0.0001, "batch_size": 8}, dataset="RotatedDigits")
+    usual = [{"mlp_depth": 3, "lr": 0.001}]
+    write_runs(tmp_path, "DAERM", 0.7, given={"batch_size": 8}, drawn=usual, dataset="RotatedDigits")
+    printed = report(tmp_path)
+    assert rows_of(printed, "Gain")[0][1:4] == ["DAERM", "ERM (lr=0.0001, mlp_depth=1)", "30.0*"]
+    assert "differ in lr, mlp_depth" in printed
+
+
+@pytest.mark.parametrize("more, reason", [({"drawn": [{}, {}]}, "has 2 draws"), ({"trials": 2}, "has 2 trials")])
+def test_a_gain_from_a_larger_search_is_marked(report, tmp_path, more, reason):
+    write_runs(tmp_path, "ERM", 0.4)
+    write_runs(tmp_path, "DAERM", 0.5, **more)
+    printed = report(tmp_path)
+    assert rows_of(printed, "Gain")[0][3] == "10.0*" and reason in printed
+
+
+def test_daerm_is_also_paired_with_its_control_and_each_gain_says_what_it_includes(report, tmp_path):
+    additions = [{"weight_average": True, "centred_scale": 3.0}]
+    write_runs(tmp_path, "ERM", 0.4)
+    write_runs(tmp_path, "DAERM", 0.7, drawn=additions)
+    assert rows_of(report(tmp_path), "Gain")[0][-1] == "the prototype, a larger head, averaging, centring"
+    write_runs(tmp_path, "DAControl", 0.6, drawn=additions)
+    printed = report(tmp_path)
+    assert [[*row[1:4], row[-1]] for row in rows_of(printed, "Gain")][:2] == [
+        ["DAControl", "ERM", "20.0", "a larger head, averaging, centring"],
+        ["DAERM", "DAControl", "10.0", "the prototype"],
+    ]
+    assert "and not its seeds" in printed
+
+
+def test_the_length_of_pretraining_does_not_set_daerm_apart_from_its_control(report, tmp_path):
+    write_runs(tmp_path, "DAControl", 0.6, drawn=[{"proto_steps": 0}])
+    write_runs(tmp_path, "DAERM", 0.7, given={"proto_steps": 300})
+    assert rows_of(report(tmp_path), "Gain")[0][1:4] == ["DAERM", "DAControl", "10.0"]
+
+
+def with_provenance(folder, **algorithm):
+    for run in folder.iterdir():
+        (run / "provenance.json").write_text(json.dumps({"algorithm": algorithm}))
+    return folder
+
+
+def test_no_gain_vanishes_in_silence(report, tmp_path):
+    mine = write_runs(tmp_path / "mine", "Mine", 0.5)
+    assert "Mine has no gain, since its runs name no baseline" in report(mine)
+    with_provenance(mine, baseline="CORAL")
+    assert "since its baseline CORAL has no results" in report(mine)
+    coral = write_runs(tmp_path / "coral", "CORAL", 0.4)
+    assert rows_of(report(mine, coral), "Gain")[0][1:4] == ["Mine", "CORAL", "10.0"]
+
+
+def test_runs_from_before_and_after_an_edit_get_rows_of_their_own(report, tmp_path):
+    folders = [with_provenance(write_runs(tmp_path / code, "Mine", 0.5), code=code) for code in ("aa", "bb")]
+    assert [row[0] for row in rows_of(report(*folders), "Averages")] == ["Mine (code=aa)", "Mine (code=bb)"]
+
+
+def test_an_average_over_some_test_domains_says_so(report, tmp_path):
+    write_runs(tmp_path, "ERM", 0.4)
+    write_runs(tmp_path, "DAERM", 0.5)
+    shutil.rmtree(tmp_path / "DAERM-0-0-2")
+    printed = report(tmp_path)
+    assert [row[1] for row in rows_of(printed, "Averages")] == ["40.0", "50.0*"]
+    assert "only some of the test domains" in printed
+    assert rows_of(printed, "Gain")[0][6] == "1 trial, 2 of 3 domains"
+
+
+def test_one_table_for_a_paper_states_its_protocol_and_each_cell_has_its_folder(report, tmp_path):
+    write_runs(tmp_path, "ERM", 0.4, trials=3, drawn=[{}, {}])
+    write_runs(tmp_path, "DAERM", 0.5, trials=3, drawn=[{"support_sizes": [57]}] * 2)
+    latex = report(tmp_path, "--format", "latex", "--table", "features")
+    assert latex.count(r"\begin{table}") == 1
+    for words in ("training-domain validation", "standard error", "hyperparameters: 2. Trials: 3.", "DAERM saw 57 unl"):
+        assert words in latex
+    assert "ERM saw" not in latex.replace("DAERM", "")
+    assert rows_of(report(tmp_path, "--table", "winners"), "Winning")[0][-2] == "DAERM-0-1-0"
+    assert "Did you mean 'gains'" in report(tmp_path, "--table", "gain", code=2)

@@ -71,7 +71,12 @@ def column_problem(name: str, feature: Feature, rows: Rows) -> Problem | None:
     envs = rows.envs[rows.independent]
     lowest = np.fmin.reduce(values)
     is_lowest = values == lowest
-    has_amounts = feature.categories is None and lowest <= 0 and len(pd.unique(values[:_SAMPLE])) > _FEW
+    has_amounts = (
+        feature.categories is None
+        and lowest <= 0
+        and is_lowest.sum() >= _FEW
+        and len(pd.unique(values[:_SAMPLE])) > _FEW
+    )
     if has_amounts and _is_copy_of_label(is_lowest.astype(np.float32), labels):
         return Problem(f"gives the label away, since it is {lowest:g} for just one of the classes")
     if _is_copy_of_label(values, labels):

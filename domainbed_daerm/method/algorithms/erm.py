@@ -80,7 +80,9 @@ class ERM(Algorithm):
         reject_typos(hparams, self.declared())
         super().__init__(input_shape, num_classes, num_domains, hparams)
         self.network = self.make_network()
-        self.status = Status(seed=int(torch.randint(2**31, ())))
+        # Drawn from a copy of torch's generator, so that DomainBed's loaders pick the batches that its ERM would get.
+        generator = torch.Generator().set_state(torch.get_rng_state())
+        self.status = Status(seed=int(torch.randint(2**31, (), generator=generator)))
         self._driver: Driver | None = None  # there is none when `update` is called by hand
         self._measured_after: int | None = None  # the number of steps at which the calibrator last measured
 

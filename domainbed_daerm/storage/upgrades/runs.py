@@ -56,4 +56,4 @@ def keeps_no_digests(description: Mapping[str, Any]) -> bool:
 
 def upgraded_provenance(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A run's provenance with every entry that it has today. Version 1 did not say what the run was made from."""
-    return {"identity": {"data": None, "weights": None}, "sources": {}, "settings": None, **stored}
+    return {"identity": {"data": None, "weights": None}, "sources": {}, "algorithm": {}, "settings": None, **stored}
