@@ -79,7 +79,8 @@ def test_predict_adapts_to_the_support(run, daerm, tmp_path):
 
 
 def test_consistency_rises_with_the_points_and_ends_at_the_runs_accuracy(run, daerm):
-    rows = [line.split() for line in daerm("consistency", run).splitlines() if line.startswith("d1")]
+    unadapted, *rows = (line.split() for line in daerm("consistency", run).splitlines() if line.startswith("d1"))
+    assert unadapted[1] == "none"
     assert [int(row[1]) for row in rows] == [1, 2, 5, 10, 20, 50, 80]
     best = max(records_of(run), key=lambda record: record["val_acc"])
     assert float(rows[0][2]) + 5 < float(rows[-1][2]) == pytest.approx(100 * best["test_acc"], abs=0.051)

@@ -79,9 +79,12 @@ def test_a_support_that_lacks_classes_costs_nothing_unless_its_mix_is_asked_for(
 
 
 def test_the_class_mix_is_that_of_the_rows_that_are_scored(model):
-    rows = NEW_X[NEW_Y == 0]
-    expecting_all = model.predict_proba(rows, support=NEW_X, class_mix="training")[:, 0].mean()
-    assert model.predict_proba(rows, support=NEW_X)[:, 0].mean() > expecting_all + 0.02
+    def recall(**options):
+        return np.mean(
+            [np.mean(model.predict(NEW_X[label == NEW_Y], support=NEW_X, **options) == label) for label in range(6)]
+        )
+
+    assert recall() > recall(class_mix="training") + 0.03
 
 
 def test_a_site_of_one_class_loses_nothing(model):

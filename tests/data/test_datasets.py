@@ -132,7 +132,8 @@ def test_the_papers_manifest_trains_and_fills_table_2(daerm, tmp_path):
     assert "Warning" not in daerm("train", tmp_path / "m.csv", *options, "--output_dir", tmp_path / "run")
     best = max(records_of(tmp_path / "run"), key=lambda record: record["val_acc"])
     names = [f"{group}_{metric}" for group in ("train_test", "val", "test") for metric in ("acc", "top5")]
-    assert daerm("report", tmp_path / "run").split()[-6:] == [f"{100 * best[name]:.1f}" for name in names]
+    row = daerm("report", tmp_path / "run").splitlines()[2]
+    assert row.split()[-6:] == [f"{100 * best[name]:.1f}" for name in names]
     assert "own splits would mix them" in daerm("dataset", "add", "Tail", tmp_path / "m.csv", code=2)
 
 

@@ -53,7 +53,7 @@ def test_a_step_of_daerm_train_uploads_once_and_reads_nothing(daerm, tmp_path, m
             options = ["--steps", steps, "--hparams", TINY | {"proto_steps": steps}, "--overwrite", "--skip_model_save"]
             daerm("train", data, "--algorithm", name, *options, "--output_dir", tmp_path / "run")
         counts.append(crossings.counts)
-    phases = 1 if name == ALGORITHMS[name].baseline else 2
+    phases = 1 if name in (ALGORITHMS[name].baseline, "DAControl") else 2
     assert counts[2]["reads"] == counts[1]["reads"] > 0 and counts[2]["uploads"] - counts[1]["uploads"] == 12 * phases
 
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from domainbed_daerm.launchers.pruning.halving import SELECTIONS, Findings, Halving, SweepJob
-from domainbed_daerm.launchers.pruning.rule import Round, rounds_for, survivors
+from domainbed_daerm.launchers.pruning.rule import rounds_for, survivors
 from domainbed_daerm.launchers.pruning.schedule import Schedule, schedule_of
 from domainbed_daerm.launchers.pruning.scores import by_leaving_one_out, by_training_domains
 from domainbed_daerm.method.additions.averaging import WeightAverage
@@ -87,16 +87,14 @@ def test_rounds_fall_on_checkpoints_after_the_change_and_never_cost_more(draws, 
     assert share_of_steps(rounds, draws, steps) <= 1
 
 
-def test_a_draw_that_may_yet_collapse_does_not_go_on_alone():
-    scores = {0: 0.9, 1: 0.8, 2: 0.7, 3: 0.6}
-    schedules = {draw: Schedule(5001, 300, change) for draw, change in enumerate([3000, 1300, 1200, 0])}
-    assert survivors(scores, schedules, Round(1200, 1)) == [0, 2]
-    assert survivors(scores, schedules, Round(1200, 3)) == [0, 1, 2]
-    assert survivors(scores, schedules, Round(3000, 1)) == [0]
+def test_no_draw_is_ranked_before_the_last_has_started_its_penalty():
+    early = [Schedule(5001, 300, change_step=10)] * 19
+    assert rounds_for([*early, Schedule(5001, 300, change_step=1300)]) == [(1500, 4), (2400, 1)]
+    assert rounds_for([*early, Schedule(5001, 300, change_step=4500)]) == []
 
 
 def test_of_equal_draws_the_last_goes_on():
-    assert survivors(dict.fromkeys(range(5), 1.0), dict.fromkeys(range(5), PACS), Round(300, 2)) == [4, 3]
+    assert survivors(dict.fromkeys(range(5), 1.0), 2) == [4, 3]
 
 
 def test_schedules_follow_the_settings_of_every_algorithm(domainbed):
@@ -106,13 +104,18 @@ def test_schedules_follow_the_settings_of_every_algorithm(domainbed):
 
     schedules = {algorithm: schedule(algorithm) for algorithm in domainbed.algorithms.ALGORITHMS}
     changes = {name: each.change_step for name, each in schedules.items() if each.change_step}
-    at_500 = dict.fromkeys(["IRM", "VREx", "IB_ERM", "IB_IRM", "ERMPlusPlus"], 500)
-    assert changes == at_500 | {"TRM": 200, "Fishr": 1500, "RDM": 1500, "EQRM": 2500}
+    at_500 = dict.fromkeys(["IRM", "VREx", "IB_ERM", "IB_IRM"], 500)
+    assert changes == at_500 | {"ERMPlusPlus": 600, "TRM": 200, "Fishr": 1500, "RDM": 1500, "EQRM": 2500}
     assert {name for name, each in schedules.items() if each.lag > 1} == {"DAERMPlus", "DAMatch"}
     assert schedule("IRM", steps=400).change_step == 0
     for algorithm, expected in [("IRM", 900), ("ERM", 0)]:
         assert schedule(algorithm, given='{"irm_penalty_anneal_iters": 900}').change_step == expected
     assert schedule_of("Mine", {"my_anneal_iters": 70}, (), 5001, 300).change_step == 70
+
+
+def test_erm_plus_plus_is_ranked_only_once_domainbed_averages_it(domainbed):
+    average = importlib.import_module("domainbed.lib.misc").ErmPlusPlusMovingAvg(torch.nn.Linear(1, 1))
+    assert schedule_of("ERMPlusPlus", {}, (), 5001, 300).change_step == average.sma_start_iter
 
 
 @pytest.mark.parametrize("power", [0, 1, 3])

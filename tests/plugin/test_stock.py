@@ -125,7 +125,7 @@ def test_a_calibrated_row_gains_and_is_labelled_and_load_says_what_it_lacks(trai
 
     assert re.search(r"^ERM \(calibrate=both\)  ", daerm("report", calibrated), re.M)
     printed = daerm("report", plain, calibrated, "--baseline", "ERM", "--configs", tmp_path / "won")
-    assert re.search(r"Given +ERM \(calibrate=both\) +ERM +\d", printed) and "*" not in printed
+    assert re.search(r"Given +ERM \(calibrate=both\) +ERM +\d", printed) and "Why results are marked" not in printed
     assert sum('"calibrate": "both"' in file.read_text() for file in (tmp_path / "won").iterdir()) == 1
     with pytest.warns(UserWarning, match="this model is not calibrated"):
         load(calibrated)

@@ -26,6 +26,7 @@ Stepper.descend = recording
 # 3 domains of 5 rows, and 3 + 1 of 3 in pretraining: no share ends where a domain does.
 hparams = {"mlp_width": 16, "bottleneck_dim": 16, "batch_size": 5, "proto_batch_size": 3, "proto_steps": 3}
 hparams |= {"optimizer": "sgd", "lr": 0.05, "proto_lr": 0.05, "proto_points": 51, "mlp_dropout": 0.0}
+hparams |= {"rehearsal_steps": 0}
 with joined_ranks(choose_device(None)) as ranks:
     runs.joined_ranks = lambda _: contextlib.nullcontext(ranks)
     for name in names:

@@ -44,7 +44,8 @@ def test_two_ranks_match_one_in_gradients_and_records(data, tmp_path):
         assert_same_tensors(alone, torch.load(tmp_path / f"two/gradients{rank}.pt"), atol=2e-4, rtol=1e-3)
     for name in NAMES:
         for one, two in zip(records_of(tmp_path / "one" / name), records_of(tmp_path / "two" / name), strict=True):
-            assert (one.pop("args"), one.pop("hparams")) == (two.pop("args"), two.pop("hparams"))
+            for key in ("args", "hparams", "support_sizes"):
+                assert one.pop(key, None) == two.pop(key, None)
             areas = [key for key in one if key.endswith("auroc")]  # rounding may swap the ranks of two rows
             assert [one.pop(key) for key in areas] == pytest.approx([two.pop(key) for key in areas], abs=2e-3)
             assert one == pytest.approx(two, abs=1e-5)

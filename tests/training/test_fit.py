@@ -214,7 +214,7 @@ def test_bad_calls_name_their_cause(model):
         "of shape \\(4,\\)": lambda: model.predict(x[:, :3]),
         "NaN": lambda: model.predict(np.where(x > 0, x, np.nan)),
         "no inputs": lambda: model.predict([]),
-        "there are 2 domains": lambda: model.predict(x, ["a", "b"]),
+        "180 inputs, but 2 domains": lambda: model.predict(x, ["a", "b"]),
         "support has no inputs": lambda: model.predict(x, site, support=x),
     }
     for message, call in calls.items():

@@ -162,7 +162,7 @@ def test_validation_domains_epochs_and_a_config_file(daerm, data, tmp_path):
     assert all((r["val_acc"], r["test_acc"]) == (r["env3_in_acc"], r["env4_in_acc"]) for r in records)
     assert read_tensors(tmp_path / "run/model.safetensors", "model")[1]["domains"] == ["d0", "d1", "d2"]
     best = max(records, key=lambda record: record["val_acc"])
-    assert daerm("report", tmp_path / "run").split()[-2] == f"{100 * best['test_acc']:.1f}"
+    assert daerm("report", tmp_path / "run").splitlines()[2].split()[-2] == f"{100 * best['test_acc']:.1f}"
 
 
 def test_training_in_memory_gives_the_model_of_a_run_folder_and_writes_nothing(data, tmp_path):

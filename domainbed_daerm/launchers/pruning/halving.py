@@ -72,8 +72,7 @@ class Cell:
         self.jobs: dict[int, list[SweepJob]] = defaultdict(list)
         for job in jobs:
             self.jobs[job.draw].append(job)
-        self.schedules = {draw: its_jobs[0].schedule for draw, its_jobs in self.jobs.items()}
-        self.rounds: list[Round] = rounds_for(self.schedules.values())
+        self.rounds: list[Round] = rounds_for([its_jobs[0].schedule for its_jobs in self.jobs.values()])
         self.contenders = sorted(self.jobs)
         self.unranked: list[int] = []
         self.is_waiting = False
@@ -104,7 +103,7 @@ class Cell:
                 self.is_waiting = True
                 return
         self.unranked += unranked
-        self.contenders = survivors(scores, self.schedules, self.rounds[number])
+        self.contenders = survivors(scores, self.rounds[number].places)
 
     def jobs_of(self, draws: Iterable[int]) -> set[SweepJob]:
         """All jobs of these draws."""

@@ -32,8 +32,8 @@ def rounds_for(schedules: Collection[Schedule]) -> list[Round]:
     steps = min(schedule.steps for schedule in schedules)
     frequency = max(schedule.checkpoint_freq for schedule in schedules)
     lag = max(schedule.lag for schedule in schedules)
-    # Until the first draw has changed its objective, no score says anything about the algorithm itself.
-    start = min(schedule.change_step for schedule in schedules)
+    # A draw may collapse or recover once its penalty or its averaging starts, so none is ranked before that.
+    start = max(schedule.change_step for schedule in schedules)
 
     rounds = []
     previous_step = start
@@ -50,15 +50,7 @@ def rounds_for(schedules: Collection[Schedule]) -> list[Round]:
     return rounds
 
 
-def survivors(scores: Mapping[int, float], schedules: Mapping[int, Schedule], this_round: Round) -> list[int]:
-    """The draws that go on, the best first. Of equal draws the last one leads, as in DomainBed.
-
-    A draw that has yet to change its objective may collapse when it does, as IRM's often do. If only such draws
-    have won a place, the best of the others goes on too.
-    """
+def survivors(scores: Mapping[int, float], places: int) -> list[int]:
+    """The draws that go on, the best first. Of equal draws the last one leads, as in DomainBed."""
     ranking = sorted(scores, key=lambda draw: (scores[draw], draw), reverse=True)
-    placed = ranking[: this_round.places]
-    settled = [draw for draw in ranking if schedules[draw].change_step <= this_round.step]
-    if settled and settled[0] not in placed:
-        return [*placed, settled[0]]
-    return placed
+    return ranking[:places]

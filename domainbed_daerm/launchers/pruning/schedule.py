@@ -17,6 +17,8 @@ _CHANGES = {
     "ERMPlusPlus": ("linear_steps",),
 }
 _CHANGE_SUFFIXES = ("anneal_iters", "burnin_iters")
+# The step from which an algorithm is scored by its averaged weights. DomainBed has no setting for it.
+_AVERAGES_FROM = {"ERMPlusPlus": 600}
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Schedule:
     steps, checkpoint_freq
         As in DomainBed, which evaluates at step 0, at each multiple of `checkpoint_freq`, and at the last step.
     change_step
-        The last step at which the algorithm changes its objective, or 0 if it does not within `steps`.
+        The last step at which the algorithm changes its objective or starts to average, or 0 if it does not within `steps`.
     lag
         The evaluated weights of step t are like those that training reached at step t / `lag`.
     """
@@ -54,6 +56,7 @@ def schedule_of(
     names = {name for name in hparams if name.endswith(_CHANGE_SUFFIXES) and name not in given}
     names.update(_CHANGES.get(algorithm, ()))
     changes = [hparams.get(name) for name in names]
+    changes.append(_AVERAGES_FROM.get(algorithm))
     change_step = max((step for step in changes if isinstance(step, int | float) and step < steps), default=0)
 
     lag = 1.0
