@@ -213,12 +213,16 @@ def _lack_a_class(is_chosen: np.ndarray, labels: np.ndarray, envs: np.ndarray) -
     """Whether the rows have a good part of one class, and next to none of another that their domains have."""
     if is_chosen.all() or not is_chosen.any():
         return False
+    others, found = np.bincount(2 * labels + is_chosen, minlength=2 * labels.max() + 2).reshape(-1, 2).T
+    class_sizes = others + found
+    has_good_part = (found >= _FEWEST_EXPECTED) & (found >= class_sizes / 4)
+    # Nearly every column ends here, which spares a large table the count for each domain.
+    if not has_good_part.any() or (found > _LEFT_OVER * class_sizes).all():
+        return False
     share_by_env = np.bincount(envs, is_chosen) / np.bincount(envs)
     expected = np.bincount(labels, share_by_env[envs])
-    found = np.bincount(labels, is_chosen)
-    has_good_part = ((found >= _FEWEST_EXPECTED) & (found >= np.bincount(labels) / 4)).any()
     is_common = expected >= max(_FEWEST_EXPECTED, 0.1 * expected.sum())
-    return bool(has_good_part and (is_common & (found <= _LEFT_OVER * expected)).any())
+    return bool((is_common & (found <= _LEFT_OVER * expected)).any())
 
 
 def refuse_id_as(role: str, names: Sequence[str], rows: int, column: str | None) -> None:
