@@ -1,17 +1,15 @@
 """Replay DAERM_PRUNE on a finished sweep, and compare its winners with the full sweep's. Nothing is trained.
 
-    python benchmarks/pruning.py SWEEP_DIR [--selection leave-one-out] [--pool DRAWS]
+    python benchmarks/pruning.py SWEEP_DIR [--selection leave-one-out]
 
 It goes through the launchers' own rounds, and gives them the sweep's records in place of probes.
 """
 
 import argparse
-import dataclasses
 import sys
 from collections import defaultdict
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from domainbed_daerm import DaermError
@@ -22,7 +20,6 @@ from domainbed_daerm.report.runs import Run, find_runs
 from domainbed_daerm.report.selection import METHODS
 from domainbed_daerm.report.statistics import margin_of
 
-POOLINGS = 50
 Runs = dict[SweepJob, Run]
 
 
@@ -47,25 +44,6 @@ def read_finished_sweep(folder: Path) -> Runs:
         schedule = schedule_of(run.algorithm, run.hparams, run.given, last_steps[dataset] + 1, checkpoint_freq)
         jobs[SweepJob(run.name, *place, schedule)] = run
     return jobs
-
-
-def pooled(runs: Runs, draws: int) -> Runs:
-    """Larger cells, each a random sample from all algorithms, trials and draws of one dataset and test domain."""
-    by_domain = defaultdict(list)
-    for job in runs:
-        if len(job.test_envs) == 1:
-            by_domain[job.dataset, job.test_envs].append(job)
-    generator = np.random.default_rng(0)
-    samples = {}
-    for jobs in by_domain.values():
-        for number in range(POOLINGS if len(jobs) >= draws else 0):
-            for draw, index in enumerate(generator.permutation(len(jobs))[:draws]):
-                samples[dataclasses.replace(jobs[index], algorithm="pooled", trial=number, draw=draw)] = runs[
-                    jobs[index]
-                ]
-    if not samples:
-        raise DaermError(f"No test domain has {draws} runs. Lower --pool.")
-    return samples
 
 
 def winner_among(draws: list[int], cell: Cell, runs: Runs) -> tuple[float, int, float]:
@@ -138,19 +116,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, metavar="SWEEP_DIR")
     parser.add_argument("--selection", choices=SELECTIONS, default=SELECTIONS[0])
-    parser.add_argument("--pool", type=int, metavar="DRAWS", help="imitate so many draws, by pooling a sweep of few")
     args = parser.parse_args()
     try:
         runs = read_finished_sweep(args.folder)
-        cells = replay(pooled(runs, args.pool) if args.pool else runs, args.selection)
+        cells = replay(runs, args.selection)
     except DaermError as error:
         sys.exit(str(error))
-    if args.pool:  # the samples of one test domain share their runs, so they count as one cell
-        cells = cells.groupby(["dataset", "algorithm", "env"], as_index=False).mean()
 
     lines = [summary(dataset, part) for dataset, part in cells.groupby("dataset")]
-    if not args.pool:
-        lines += [summary(algorithm, part) for algorithm, part in cells.groupby("algorithm")]
+    lines += [summary(algorithm, part) for algorithm, part in cells.groupby("algorithm")]
     lines.append(summary("all", cells))
     print(pd.DataFrame(lines).to_string(index=False))
 

@@ -30,7 +30,7 @@ class Schedule:
     steps, checkpoint_freq
         As in DomainBed, which evaluates at step 0, at each multiple of `checkpoint_freq`, and at the last step.
     change_step
-        The last step at which the algorithm changes its objective or starts to average, or 0 if it does not within `steps`.
+        The last step at which the algorithm changes its objective or starts to average, or 0 if none is in `steps`.
     lag
         The evaluated weights of step t are like those that training reached at step t / `lag`.
     """
