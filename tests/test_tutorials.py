@@ -68,5 +68,5 @@ def test_the_tutorial_on_sweeps_ends_with_a_table_of_every_row(follow, domainbed
     printed = follow("tutorial-sweep.md")
 
     assert re.search(r"^DAERM( +\d+\.\d \+/- \d+\.\d){3}", printed, re.M)
-    table = (tmp_path / "tables.tex").read_text(encoding="utf-8")
-    assert all(row in table for row in ("DAERM", "DAMatch", r"mlp\_depth=1"))
+    table = (tmp_path / "table.tex").read_text(encoding="utf-8")
+    assert all(row in table for row in ("DAERM", "DAControl", "DAMatch", r"mlp\_depth=1"))

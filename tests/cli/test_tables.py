@@ -63,7 +63,8 @@ def test_every_command_gives_a_table_the_same_answers(daerm, table, trained, tmp
     daerm("evaluate", "run", "t.csv", "--test_envs", "c", "--output", "scores.csv")
     selected = max(records_of(tmp_path / "run"), key=lambda record: record["val_acc"])
     assert pd.read_csv("scores.csv").accuracy[0] == pytest.approx(selected["test_acc"], abs=1e-4)
-    assert f"{100 * selected['test_acc']:.1f}" in daerm("consistency", "run", "--repeats", 1).splitlines()[-3]
+    daerm("consistency", "run", "--repeats", 1)
+    assert pd.read_csv("run/consistency.csv").accuracy.iloc[-1] == pytest.approx(100 * selected["test_acc"], abs=1e-2)
 
     assert "Name one of 'a', 'b', 'c'" in daerm("export", "run", "--support", "t.csv", "--output", "m.pt2", code=2)
     daerm("export", "run", "--support", "t.csv", "--test_envs", "c", "--class_mix", "support", "--output", "m.pt2")

@@ -53,7 +53,7 @@ def test_nothing_of_a_test_domain_reaches_training(stock_train, monkeypatch, nam
         [{k: v for k, v in r.items() if not k.startswith(("env1", "epoch"))} for r in records_of(run)] for run in runs
     ]
     for record in (*kept[0], *kept[1]):
-        del record["hparams"]["support_sizes"]
+        record["hparams"].pop("support_sizes", None)
     assert kept[0] == kept[1] and len(kept[0]) == 5
 
 
