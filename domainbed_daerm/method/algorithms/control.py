@@ -59,6 +59,7 @@ class BlankEncoder(Encoder):
 
     def __init__(self, make_backbone: Callable[[Settings], nn.Module], task: Task, settings: Settings) -> None:
         super().__init__(make_backbone, task, settings)
+        # Φ is built and dropped, so that the classifier's first weights come from the same draws as DAERM's.
         self.width = DomainEncoder(make_backbone, task, settings).width
         self.register_buffer("blank", torch.zeros(self.width))
 
