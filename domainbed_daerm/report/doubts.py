@@ -4,30 +4,25 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..core.errors import few
-from ..method.algorithms.registry import registered
-from ..settings.declared import ANY_JOB, DECLARED, names_in
 from ..storage.models import TRANSFORM_KEY
 from .datasets import data_path
 from .relevance import used_among
 from .runs import Run
-from .variants import INCIDENTAL, weights_path
+from .variants import NOT_COMPARED, differing_names, recorded_settings, weights_path
 
-_NEVER_SEARCHED = ("freeze_bn", "data_augmentation", "class_balanced", "resnet18", "resnet50_augmix", "vit", "dinov2")
 _TASK_FLAGS = ("holdout_fraction", "task", "layout", "columns", "splits", "metric")
 _BUDGET_FLAGS = ("steps", "epochs")
-# Weights are left out here because their path need not tell: they are compared by digest where that is possible.
-_NOT_COMPARED = INCIDENTAL | {"backbone_weights"}
 
 
 @dataclass(frozen=True)
 class Doubt:
-    """Why the results that rest on these runs are marked."""
+    """Why the results that rest on these runs are marked. With a `baseline`, only their gain over that row is."""
 
     runs: Sequence[Run]
     reason: str
+    baseline: str | None = None
 
 
 @dataclass
@@ -80,9 +75,8 @@ def doubts_about_search(
     """Whether a row and its baseline had as many draws and trials. More draws make a better winner."""
     for what, (ours, baselines) in {"draws": (own.draws, theirs.draws), "trials": (own.trials, theirs.trials)}.items():
         if len(ours) != len(baselines):
-            yield Doubt(
-                runs, f"{label} on {dataset} has {len(ours)} {what}, and its baseline {baseline} {len(baselines)}."
-            )
+            reason = f"{label} on {dataset} has {len(ours)} {what}, and its baseline {baseline} {len(baselines)}."
+            yield Doubt(runs, reason, baseline)
 
 
 def doubts_about_gain(
@@ -98,10 +92,10 @@ def doubts_about_gain(
     if "standardize" not in differing and _scales_differ([*runs, *baseline_runs]):
         differing.append("standardize")
     if differing:
-        yield Doubt(runs, f"{pair} differ in {', '.join(differing)}.")
+        yield Doubt(runs, f"{pair} differ in {', '.join(differing)}.", baseline)
     paths = _paths_of_unproven_data([*runs, *baseline_runs])
     if paths:
-        yield Doubt(runs, f"{pair} read {few(paths)}. No digest shows that those hold the same data.")
+        yield Doubt(runs, f"{pair} read {few(paths)}. No digest shows that those hold the same data.", baseline)
 
 
 def _has_every_record(run: Run) -> bool:
@@ -161,37 +155,19 @@ def _unlike(runs: Sequence[Run], baseline_runs: Sequence[Run]) -> list[str]:
         return {repr(run.hparams.get(name)) for run in row}
 
     # A backbone may also come from a class's defaults, or from the driver.
-    names = {*given, "backbone"} - _NOT_COMPARED
+    names = {*given, "backbone"} - NOT_COMPARED
     return flags + sorted(name for name in names if values(name, runs) != values(name, baseline_runs))
 
 
 def _unexplained_settings(runs: Sequence[Run]) -> list[str]:
-    """The settings in which one row's runs differ although no search explains it, as when they are of two releases."""
-    # DomainBed's records have these two only if they were given.
-    unstated = {name: DECLARED[name].default for name in ("backbone", "image_size")}
-    settings = {run: unstated | used_among(run.hparams, run) for run in runs}
-
-    never_drawn = {*names_in(ANY_JOB), *_NEVER_SEARCHED}
-    kind = registered().get(runs[0].algorithm)
-    if kind is not None:
-        never_drawn |= {name for name, setting in kind.declared().items() if setting.draw is None}
-    differing = _differing_names(list(settings.values())) & never_drawn
-
+    """The settings in which runs of one draw differ. Their values cannot name a row, since each draw has others."""
     # Draw 0 is the defaults in every trial. Any other draw is the same for all test domains of its trial.
     by_draw = defaultdict(list)
     for run in runs:
         draw = run.args["hparams_seed"]
         trial = run.args["trial_seed"] if draw > 0 else None
-        by_draw[draw, trial].append(settings[run])
-    for tables in by_draw.values():
-        differing |= _differing_names(tables)
-    return sorted(differing - _NOT_COMPARED)
-
-
-def _differing_names(tables: list[dict[str, Any]]) -> set[str]:
-    """A table that lacks a name does not count as differing in it."""
-    names = {name for table in tables for name in table}
-    return {name for name in names if _differ(table[name] for table in tables if name in table)}
+        by_draw[draw, trial].append(recorded_settings(run))
+    return sorted({name for tables in by_draw.values() for name in differing_names(tables)})
 
 
 def _differ(values: Iterable[object]) -> bool:

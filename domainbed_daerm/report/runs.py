@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,8 @@ class Run:
         If it belongs to a `daerm compare`, the domains on which that scores it.
     metric
         What the report selects by and shows. The job itself may have selected by another.
+    unlike_rows
+        The labels of the rows over which its gain is marked.
     """
 
     name: str
@@ -56,6 +58,7 @@ class Run:
     working_folder: str = ""
     group: tuple[int, ...] | None = None
     metric: Metric = ACCURACY
+    unlike_rows: set[str] = field(default_factory=set)
 
     @property
     def algorithm(self) -> str:

@@ -37,7 +37,8 @@ def differences(selected: pd.DataFrame) -> pd.DataFrame:
     # pandas would not merge a column that held only None with one of text.
     paired = ours.astype({"baseline": object}).merge(theirs.astype({"baseline": object}), on=keys)
     paired["gain"] = 100 * (paired["test"] - paired["baseline_test"])
-    paired["marked"] = paired["marked"] | paired["baseline_marked"]
+    is_unlike = [baseline in run.unlike_rows for run, baseline in zip(paired["run"], paired["baseline"])]
+    paired["marked"] = paired["marked"] | paired["baseline_marked"] | np.array(is_unlike, dtype=bool)
     return paired
 
 

@@ -117,7 +117,13 @@ def read_sweep(*folders: Path, baseline: str | None = None, metric: str | None =
         searches[job.dataset, job.algorithm].draws.add(job.draw)
         searches[job.dataset, job.algorithm].trials.add(job.trial)
     doubts = _doubts_about(recorded, [baselines, controls], searches)
-    marked = {run for doubt in doubts for run in doubt.runs}
+    marked = set()
+    for doubt in doubts:
+        for run in doubt.runs:
+            if doubt.baseline is None:
+                marked.add(run)
+            else:
+                run.unlike_rows.add(doubt.baseline)
     lines = []
     for run, job in recorded.items():
         lines += [(*job, baselines[run], run, record["step"], run in marked, record) for record in run.records]

@@ -2,16 +2,21 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from ..method.algorithms.registry import registered
+from ..settings.declared import ANY_JOB, DECLARED, names_in
 from .datasets import SHORT_DIGEST
 from .relevance import CONTROL, added_by_plugin, used_among
 from .runs import Run
 
 INCIDENTAL = {"eval_train_points", "torch_compile"}  # no tabulated number follows from these
+# The weights' path need not tell: they are compared by digest where that is possible.
+NOT_COMPARED = INCIDENTAL | {"backbone_weights"}
+_NEVER_SEARCHED = ("freeze_bn", "data_augmentation", "class_balanced", "resnet18", "resnet50_augmix", "vit", "dinov2")
 _WORDS = {"calibrate=auto": "calibrated", "weight_average=true": "averaged"}
-Variant = dict[str, str]  # the settings that were fixed by hand and had an effect, each as it is shown
+Variant = dict[str, str]  # the settings that were fixed and had an effect, each as it is shown
 
 
 class Rows:
@@ -27,6 +32,7 @@ class Rows:
         weights = _names_of_weights(runs)
         edited = _edited_algorithms(runs)
         self._variant_of = {run: _variant(run, weights[run], run.algorithm in edited) for run in runs}
+        self._add_changed_defaults()
         # One run stands for each row.
         self._rows = list({self._key(run): run for run in sorted(runs, key=lambda run: bool(run.records))}.values())
         self._labels = {self._key(run): self._label(run) for run in self._rows}
@@ -47,6 +53,17 @@ class Rows:
         """The row that has the run's network and training, and lacks its prototype, if there is one."""
         is_paired = run.algorithm == "DAERM" and run.hparams.get("proto_source") != "none"
         return self._nearest(CONTROL, run) if is_paired else None
+
+    def _add_changed_defaults(self) -> None:
+        """Runs that were given the same settings may still differ in a default, as when they are of two releases."""
+        given_alike = defaultdict(list)
+        for run in self._variant_of:
+            given_alike[self._key(run)].append(run)
+        for (algorithm, _), runs in given_alike.items():
+            settings = {run: recorded_settings(run) for run in runs if run.records}
+            changed = differing_names(settings.values()) & _never_drawn(algorithm)
+            for run, values in settings.items():
+                self._variant_of[run].update({name: _shown(values[name]) for name in changed & values.keys()})
 
     def _key(self, run: Run) -> tuple[str, frozenset[tuple[str, str]]]:
         return run.algorithm, frozenset(self._variant_of[run].items())
@@ -85,6 +102,30 @@ def weights_path(run: Run) -> str | None:
     """The file from which the run read its backbone's weights, if it was given one."""
     path = run.hparams.get("backbone_weights")
     return run.whole_path(path) if path else None
+
+
+def recorded_settings(run: Run) -> dict[str, Any]:
+    """All settings that had an effect on a run that has records."""
+    # DomainBed's records have these two only if they were given.
+    unstated = {name: DECLARED[name].default for name in ("backbone", "image_size")}
+    return unstated | used_among(run.hparams, run)
+
+
+def differing_names(tables: Iterable[Mapping[str, Any]]) -> set[str]:
+    """The settings that have several values in these tables. A table that lacks a name does not differ in it."""
+    values = defaultdict(set)
+    for table in tables:
+        for name, value in table.items():
+            values[name].add(_shown(value))
+    return {name for name in values if len(values[name]) > 1} - NOT_COMPARED
+
+
+def _never_drawn(algorithm: str) -> set[str]:
+    names = {*names_in(ANY_JOB), *_NEVER_SEARCHED}
+    kind = registered().get(algorithm)
+    if kind is not None:
+        names |= {name for name, setting in kind.declared().items() if setting.draw is None}
+    return names
 
 
 def _edited_algorithms(runs: Sequence[Run]) -> set[str]:

@@ -198,9 +198,6 @@ FAULTS = {
     "is unfinished": lambda run: (run / "done").unlink(),
     "lacks records": lambda run: edit(run, lambda records: records[1:]),
     "differ in x": lambda run: edit(run, lambda records: [r | {"hparams": r["hparams"] | {"x": 2}} for r in records]),
-    "differ in backbone": lambda run: edit(
-        run, lambda rs: [r | {"hparams": r["hparams"] | {"backbone": "b"}} for r in rs]
-    ),
 }
 
 

@@ -260,6 +260,16 @@ def test_a_baseline_with_other_settings_is_labelled_and_its_gain_is_marked(repor
     printed = report(tmp_path)
     assert rows_of(printed, "Gain")[0][1:4] == ["DAERM", "ERM (lr=0.0001, mlp_depth=1)", "30.0*"]
     assert "differ in lr, mlp_depth" in printed
+    assert [row[1] for row in rows_of(printed, "Averages")] == ["40.0", "70.0"]
+
+
+@pytest.mark.parametrize("name, values", [("proto_scale", (1, 3)), ("class_balanced", (False, True))])
+def test_runs_that_differ_in_a_default_get_rows_of_their_own(report, tmp_path, name, values):
+    for score, value in zip((0.4, 0.6), values):
+        write_runs(tmp_path / str(value), "DAERM", score, drawn=[{name: value}])
+    rows = rows_of(report(*tmp_path.iterdir()), "Averages")
+    labels = [f"DAERM ({name}={json.dumps(value)})" for value in values]
+    assert [row[:2] for row in rows] == [[labels[0], "40.0"], [labels[1], "60.0"]]
 
 
 @pytest.mark.parametrize("more, reason", [({"drawn": [{}, {}]}, "has 2 draws"), ({"trials": 2}, "has 2 trials")])
