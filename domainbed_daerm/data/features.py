@@ -44,7 +44,8 @@ class FrozenBackbone:
         if preprocessing.weights_digest is not None and weights_digest(settings) != preprocessing.weights_digest:
             raise DaermError(
                 f"{settings.backbone_weights or settings.backbone} no longer holds the weights that the model's "
-                "features were made with. Restore it, or run `daerm features` and train again."
+                "features were made with. Restore them, or run `daerm features` and train again. A name on the hub "
+                "keeps its weights if it ends in @REVISION."
             )
         if preprocessing.weights_digest is None and preprocessing.backbone_weights:
             warn(

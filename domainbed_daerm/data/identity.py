@@ -86,7 +86,7 @@ def labelled_digest(
 def weights_digest(settings: Settings) -> str | None:
     """A hash of the tensors that the backbone is loaded from, and of what their publisher says about them.
 
-    It is None for a network that is trained from scratch, and for weights that are downloaded by their name.
+    It is None for a network that is trained from scratch, and for weights that timm downloads by its name for them.
     The tensors are taken from their file and not from the network. There they may have been resampled to the image
     size, which another machine would round differently.
     """

@@ -56,15 +56,13 @@ def with_absolute_folder(backbone: str) -> str:
 
 
 def weights_sources(settings: Settings) -> list[str]:
-    """The files that the backbone is loaded from, each spelt as `backbone_weights` is. A download by name has none."""
+    """The files that the backbone is loaded from, each spelt as `backbone_weights` is. A name of timm's has none."""
     if settings.backbone is None:
         return []
     if not settings.backbone.startswith(from_transformers.PREFIX):
         file = from_timm.weights_file(settings.backbone, settings.backbone_weights)
         return [] if file is None else [file]
-    folder = Path(settings.backbone.removeprefix(from_transformers.PREFIX)).expanduser()
-    files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
-    return [str(file) for file in files]
+    return [str(file) for file in from_transformers.weights_files(settings.backbone)]
 
 
 def expected_statistics(settings: Settings) -> Statistics:

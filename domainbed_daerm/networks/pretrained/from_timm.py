@@ -18,24 +18,28 @@ from torch import nn
 from ...core.errors import DaermError, warn
 from ...core.seeding import seeded
 from .checkpoints import Checkpoint, State, file_and_place
-from .published import IMAGENET, Published, Statistics
+from .published import IMAGENET, Published, Statistics, cause_of, downloaded
 
 FOLDER = "local-dir:"
 HUB = "hf-hub:"
 _WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")  # the names under which timm publishes
+# timm gives these arguments only when it loads weights, and a stored model is built without.
+_ARGUMENTS_OF_PRETRAINED = {"fbnetc_100": {"bn_eps": 1e-3}}
 
 
 def look_up(name: str, weights: str | None) -> Published | None:
     """What the publisher's config.json says, or None if timm's name for the model says it all."""
     if name.startswith((FOLDER, HUB)):
         return _described_in(_published_file(name, "config.json"))
-    if weights is None:
-        return None
-    return _statistics_beside(file_and_place(weights)[0], name)
+    present_name = _present_name(name)
+    beside = None if weights is None else _statistics_beside(file_and_place(weights)[0], present_name)
+    if beside is None and statistics_of(present_name) != statistics_of(name):
+        return Published(*statistics_of(present_name))
+    return beside
 
 
 def statistics_of(name: str) -> Statistics:
-    """The mean and standard deviation that timm gives for the model of this name."""
+    """The mean and standard deviation that timm lists under this name. `look_up` finds those of an older name."""
     config = _timms_config(name)
     if config is None:
         return IMAGENET
@@ -75,9 +79,20 @@ def create(
         return build(None, download=True)
     except Exception as error:  # timm passes on whatever its download raised
         raise DaermError(
-            f"Cannot load the weights of backbone={name!r} ({_cause(error)}). "
+            f"Cannot load the weights of backbone={name!r} ({cause_of(error)}). "
             "Without internet, download them elsewhere and set `backbone_weights` to the file."
         ) from error
+
+
+def _present_name(name: str) -> str:
+    """timm still builds a model by an older name, such as `xception`, but has its configuration under this one."""
+    import timm
+
+    architecture, _, tag = name.partition(".")
+    renamed = timm.models.get_deprecated_models().get(architecture)
+    if renamed is None:
+        return name
+    return renamed if "." in renamed or not tag else f"{renamed}.{tag}"
 
 
 def _timms_config(architecture: str) -> Any:
@@ -109,7 +124,9 @@ def _builder(name: str, shape: tuple[int, ...], published: Published | None) -> 
         if published.input_size is not None:
             overlay["input_size"] = published.input_size
 
+    architecture = _present_name(architecture)
     config = _timms_config(architecture)
+    arguments = _ARGUMENTS_OF_PRETRAINED.get(architecture.partition(".")[0], {}) | arguments
     arguments.update(num_classes=0, in_chans=shape[0])
     if config is not None and config.fixed_input_size:
         arguments["img_size"] = shape[1:]
@@ -166,7 +183,7 @@ def _loaded(build: Callable[..., nn.Module], state: State) -> nn.Module:
     except MemoryError:
         raise
     except Exception as error:  # timm's converters raise many types on names that they do not expect
-        raise _Misfit(_cause(error)) from error
+        raise _Misfit(cause_of(error)) from error
     _check_same_layers(model, state)
     return model
 
@@ -188,7 +205,7 @@ def _check_same_layers(model: Any, state: State) -> None:
         try:
             state = convert(dict(state), model)
         except Exception as error:
-            raise _Misfit(_cause(error)) from error
+            raise _Misfit(cause_of(error)) from error
 
     classifier = model.pretrained_cfg.get("classifier") or ()
     head = (classifier,) if isinstance(classifier, str) else tuple(classifier)
@@ -197,10 +214,6 @@ def _check_same_layers(model: Any, state: State) -> None:
     if missing or left_over:
         example = min(missing | left_over)
         raise _Misfit(f"{len(missing)} tensors are missing and {len(left_over)} left over, such as {example!r}")
-
-
-def _cause(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error)[:300]}"
 
 
 def _published_file(name: str, *file_names: str) -> Path:
@@ -213,20 +226,7 @@ def _published_file(name: str, *file_names: str) -> Path:
         raise DaermError(
             f"backbone={name!r}: {folder} has no {' or '.join(file_names)}. Give a folder that timm saved."
         )
-
-    from huggingface_hub import hf_hub_download
-
-    repository, _, revision = name.removeprefix(HUB).partition("@")
-    causes = []
-    for file_name in file_names:
-        try:
-            return Path(hf_hub_download(repository, file_name, revision=revision or None))
-        except Exception as error:  # the hub's client has many of its own
-            causes.append(_cause(error))
-    raise DaermError(
-        f"Cannot download {file_names[0]} of backbone={name!r} ({causes[0]}). Check the name. "
-        f"Without internet, download the repository elsewhere and use {FOLDER}FOLDER."
-    )
+    return downloaded(name.removeprefix(HUB), *file_names)
 
 
 def _read_config(file: Path) -> dict[str, Any] | None:
@@ -248,7 +248,7 @@ def _described_in(file: Path) -> Published:
             f"{file} is not the config of a timm model, since it has no `architecture`. "
             "For a model of the transformers library, write the backbone as transformers:NAME_OR_FOLDER."
         )
-    usual_mean, usual_std = statistics_of(config["architecture"])
+    usual_mean, usual_std = statistics_of(_present_name(config["architecture"]))
     table = {
         "mean": config.get("mean", usual_mean),
         "std": config.get("std", usual_std),

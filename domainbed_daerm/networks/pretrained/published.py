@@ -1,5 +1,6 @@
-"""What a backbone's publisher says about it, beyond its weights."""
+"""What a backbone's publisher says about it, and the files in which that comes."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -21,6 +22,7 @@ class Published(msgspec.Struct, omit_defaults=True):
     architecture: str | None = None  # timm's name for it, or the name of its class in transformers
     arguments: dict[str, Any] = {}  # what that is built with
     input_size: tuple[int, int, int] | None = None  # the (channels, height, width) that timm's weights were made for
+    lacks_pooler: bool = False  # its class in transformers has a pooler, for which no weights were published
 
     def __post_init__(self) -> None:
         if len(self.mean) != len(self.std):
@@ -42,3 +44,25 @@ class Published(msgspec.Struct, omit_defaults=True):
     def as_table(self) -> dict[str, Any]:
         """The value of `backbone_config`. It has only JSON's types."""
         return msgspec.json.decode(msgspec.json.encode(self))
+
+
+def downloaded(repository: str, *file_names: str) -> Path:
+    """The first of these files that a repository of the Hugging Face hub has. Its name may end in @REVISION."""
+    from huggingface_hub import hf_hub_download
+
+    name, _, revision = repository.partition("@")
+    causes = []
+    for file_name in file_names:
+        try:
+            return Path(hf_hub_download(name, file_name, revision=revision or None))
+        except Exception as error:  # the hub's client has many of its own
+            causes.append(cause_of(error))
+    raise DaermError(
+        f"Cannot download {file_names[0]} of the backbone {repository} ({causes[0]}). Check the name. "
+        "Without internet, download the repository elsewhere, and name its folder as docs/settings.md shows."
+    )
+
+
+def cause_of(error: Exception) -> str:
+    """A library's error, cut short enough for one of our messages."""
+    return f"{type(error).__name__}: {str(error)[:300]}"

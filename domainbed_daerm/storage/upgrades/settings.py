@@ -70,18 +70,20 @@ def upgraded_model_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def upgraded_run_settings(checkpoint: Mapping[str, Any], job: Mapping[str, Any]) -> Mapping[str, Any]:
     """The settings with which an unfinished run began, from its checkpoint's metadata and its stored job."""
-    # Before `backbone_config`, a backbone had timm's statistics for its name, whatever lay beside its weights.
     # Before `standardize`, vectors kept their scale.
     # Before `table_network`, they had DomainBed's MLP. Before `matched_domains`, no step matched any.
     # Before `screen_columns`, every cell was believed.
     as_before = {
-        "backbone_config": {},
         "standardize": False,
         "table_network": False,
         "matched_domains": 0.0,
         "screen_columns": False,
     }
-    return {**as_before, **_stored_run_settings(checkpoint, job)}
+    settings = {**as_before, **_stored_run_settings(checkpoint, job)}
+    if is_of_earlier_release(settings) and not settings.get("backbone_config"):
+        # The backbone had the statistics that timm lists under its name, whatever a look-up would find today.
+        settings["backbone_config"] = {}
+    return settings
 
 
 def _stored_run_settings(checkpoint: Mapping[str, Any], job: Mapping[str, Any]) -> Mapping[str, Any]:
