@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .adapters.screening import junk_warning
 from .adapters.site import SiteInputs
-from .core.devices import device_of
+from .core.devices import device_of, usual_modes
 from .core.errors import DaermError, warn
 from .core.seeding import seeded
 from .data.column_transform import ColumnTransform
@@ -45,6 +45,7 @@ _FAR_WARNING = (
 )
 
 
+@usual_modes()
 def load(path: str | os.PathLike[str]) -> "Model":
     """Open a trained model. This needs neither a network connection nor DomainBed.
 
@@ -132,6 +133,7 @@ class Model(nn.Module):
         *_, last_layer = self.trained.network.classifier.modules()
         return type(last_layer).forward is nn.Linear.forward and not self.trained.overrides("adapt")
 
+    @usual_modes()
     def adapt(self, unlabelled: Any, class_mix: str | None = None, labels: Any = None) -> SiteModel:
         """Fit the model to one site. The model itself stays as it is.
 
@@ -250,6 +252,7 @@ class Model(nn.Module):
         """Adapt to the inputs, and give the most likely of `labels` for each. The parameters are `predict_proba`'s."""
         return self.labels[self.predict_proba(x, domains, support, class_mix).argmax(1)]
 
+    @usual_modes()
     def predict_proba(
         self, x: Any, domains: Any = None, support: Any = None, class_mix: str | None = None
     ) -> np.ndarray:
@@ -322,6 +325,7 @@ class Model(nn.Module):
         tensors = predicting_part(self.trained.state_dict())
         write_model(file, dataclasses.replace(self._description, tensors=tensors, labels=as_stored(self.labels)))
 
+    @usual_modes()
     def calibrated_by(self, calibrate: str) -> "Model":
         """A copy that adapts as it would if it had been trained with this value of the setting `calibrate`."""
         other = copy.deepcopy(self)
@@ -334,10 +338,12 @@ class Model(nn.Module):
                 trained.calibrator.take_statistics(self.trained.calibrator)
         return other
 
+    @usual_modes()
     def unadapted(self) -> nn.Module:
         """The control: a module with the same weights that has seen nothing of the new domain."""
         return self._plain(self.trained.unadapted(), "Nothing of the site was seen.", self.intake)
 
+    @usual_modes()
     def preprocess(self, paths: Any) -> Tensor:
         """Prepare inputs for the `forward` of the module that `adapt` gives.
 

@@ -63,19 +63,21 @@ class _Tally:
 
     def __init__(self) -> None:
         self.inputs = 0
-        self.sums = torch.zeros((), dtype=torch.float64)  # of x, and of x²
+        self.mean = torch.zeros(())
+        self.variance = torch.zeros(())
 
     def add(self, x: Tensor) -> None:
+        """The moments are merged as by Chan et al. (1979). Sums of squares would need float64, which MPS lacks."""
         all_but_channels = [0, *range(2, x.dim())]
         variance, mean = torch.var_mean(x.float(), all_but_channels, unbiased=False)
-        mean_square = variance + mean.double().square()
-        self.sums = self.sums + len(x) * torch.stack([mean.double(), mean_square])
         self.inputs += len(x)
+        share = len(x) / self.inputs
+        gap = mean - self.mean
+        self.variance = (1 - share) * self.variance + share * variance + share * (1 - share) * gap.square()
+        self.mean = self.mean + share * gap
 
     def moments(self) -> Tensor:
-        mean, mean_square = self.sums / self.inputs
-        deviation = (mean_square - mean.square()).clamp(min=0).sqrt()
-        return torch.stack([mean, deviation]).float()
+        return torch.stack([self.mean, self.variance.sqrt()])
 
 
 class _PassedAllEarlyNorms(Exception):

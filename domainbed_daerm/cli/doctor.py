@@ -86,7 +86,7 @@ def _domainbed() -> Iterator[Finding]:
     checkout = find_checkout()
     if checkout is None:
         fix = f"Clone github.com/facebookresearch/DomainBed, and set DOMAINBED_DIR to it. {_ONLY_FOR_SWEEPS}"
-        yield Finding("FAIL", "No DomainBed checkout was found.", fix)
+        yield Finding("FAIL" if os.environ.get("DOMAINBED_DIR") else "note", "No DomainBed checkout was found.", fix)
         return
     yield Finding("ok", f"DomainBed is in {checkout}.")
     reason = why_unfit(checkout / "domainbed")

@@ -41,6 +41,19 @@ def repeatable_kernels() -> Iterator[None]:
         cudnn.benchmark = was_benchmarking
 
 
+@contextmanager
+def usual_modes() -> Iterator[None]:
+    """In this block new tensors are float32 and can take part in training, whatever the caller has told torch."""
+    callers_dtype = torch.get_default_dtype()
+    has_gradients = torch.is_grad_enabled()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
+            yield
+    finally:
+        torch.set_default_dtype(callers_dtype)
+
+
 def device_of(module: nn.Module) -> torch.device:
     """The device that holds the module's first parameter."""
     return next(module.parameters()).device

@@ -1,6 +1,7 @@
 """This process: the resources it may use, its memory allocator, and its tie to its parent."""
 
 import ctypes
+import multiprocessing
 import os
 import platform
 import signal
@@ -30,11 +31,19 @@ def usable_cores() -> int:
 
 def usable_memory() -> int:
     """The bytes of memory that this process may use: the machine's, or a container's limit if that is lower."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    import psutil
+
+    memory = psutil.virtual_memory().total
     with suppress(OSError, ValueError):  # there is no container, or it has no limit
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
         memory = min(memory, limit)
     return memory
+
+
+def forks_workers() -> bool:
+    """Whether worker processes are forked. A spawned one imports torch again, and runs the user's script again."""
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return (chosen or multiprocessing.get_all_start_methods()[0]) == "fork"
 
 
 def end_with_parent(parent: int, whole_group: bool = False) -> None:

@@ -241,7 +241,7 @@ class Intake:
 
 def _size_of_most_rows(x: Tensor) -> float:
     """The root mean square without the largest rows, since a wild cell says nothing of the others' scale."""
-    mean_squares = x.double().square().flatten(1).mean(1).sort().values
+    mean_squares = x.cpu().double().square().flatten(1).mean(1).sort().values
     return float(mean_squares[: len(x) - math.ceil((len(x) - 1) * _WILD_SHARE)].mean().sqrt())
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..core.devices import device_of
+from ..core.devices import device_of, usual_modes
 from ..core.errors import DaermError, warn
 from ..data.inputs import TensorInputs
 from ..data.intake import Intake
@@ -62,6 +62,7 @@ class SiteModel(nn.Module):
         """
         return self.labels[self.predict_proba(x).argmax(1)]
 
+    @usual_modes()
     def predict_proba(self, x: Any) -> np.ndarray:
         """A row for each input, with the probability of each of `labels`.
 

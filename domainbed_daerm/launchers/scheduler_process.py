@@ -46,6 +46,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         scheduler = Scheduler(jobs, slots, cards, Path(scratch), request.parent)
         scheduler.run()
+    gc.unfreeze()  # extensions that are built with nanobind list every object that is left at the exit as a leak
     if scheduler.has_jobs_left:
         sys.exit(f"Stopped. Finished jobs are kept: {how_to_go_on(jobs[0])}.")
     try:

@@ -10,6 +10,8 @@ import os
 import re
 import shutil
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -108,12 +110,24 @@ class _Submission:
         if self.array_ids:
             executor.update_parameters(dependency=f"afterany:{self.array_ids[-1]}")
         handles = []
-        with executor.batch():
+        with _apart_from_own_job(), executor.batch():
             for task in array:
                 lines = [job.line for job in task]
-                handles.append(executor.submit(SlurmTask(lines, os.getcwd(), config.cpus, config.time_min)))
+                handles.append(executor.submit(SlurmTask(lines, os.getcwd(), config.cpus_per_task, config.time_min)))
         self.array_ids.append(handles[0].job_id.split("_")[0])
         self.tasks += [_QueuedTask(task, handle.job_id, handle.paths.stdout) for task, handle in zip(array, handles)]
+
+
+@contextmanager
+def _apart_from_own_job() -> Iterator[None]:
+    """If the launcher itself runs in a job, that job's variables would set the resources of those that it submits."""
+    from submitit.helpers import clean_env
+
+    # These say where the cluster is, and what the user always asks of it.
+    kept = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SBATCH_"))}
+    with clean_env():
+        os.environ.update(kept)
+        yield
 
 
 def _failures_in(tasks: list[_QueuedTask]) -> list[Failure]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..core.errors import DaermError
 from ..data.readers.text import read_config
 from ..settings.validation import Setting, declarations, declare, validated
 
@@ -45,18 +46,30 @@ class SlurmConfig:
             options[name] = _parsed(text, declared.get(name))
         return cls(**validated(options, declared, "Slurm option"))
 
+    @property
+    def cpus_per_task(self) -> int:
+        """The cores of one job, whichever option gives them."""
+        return int(self._own_options.get("cpus_per_task", self.cpus))
+
+    @property
+    def _own_options(self) -> dict[str, Any]:
+        """`sbatch`, in submitit's spelling. In another, an option would stand in the script beside ours."""
+        return {name.lstrip("-").replace("-", "_"): value for name, value in self.sbatch.items()}
+
     def parameters(self) -> dict[str, Any]:
-        """The arguments of submitit's `SlurmExecutor.update_parameters`."""
-        cpus = self.sbatch.get("cpus-per-task") or self.sbatch.get("cpus_per_task") or self.cpus
+        """The arguments of submitit's `SlurmExecutor.update_parameters`. What `sbatch` gives replaces ours."""
+        own = self._own_options
+        if "time" in own:
+            raise DaermError("Give the time limit as `time_min`, and not in `sbatch`, since a task plans by it.")
         parameters = {
             "job_name": "daerm",
             "time": self.time_min,
-            "cpus_per_task": self.cpus,
-            "srun_args": [f"--cpus-per-task={cpus}"],  # since Slurm 22.05, srun does not inherit it
+            "cpus_per_task": self.cpus_per_task,
+            "srun_args": [f"--cpus-per-task={self.cpus_per_task}"],  # since Slurm 22.05, srun does not inherit it
             "array_parallelism": self.max_running,
             "setup": self.setup,
             "stderr_to_stdout": True,
-            "additional_parameters": {"requeue": True, **self.sbatch},
+            "additional_parameters": {"requeue": True, **own},
         }
         # An empty name, or a size of 0, leaves the choice to the cluster.
         optional = {
@@ -67,6 +80,10 @@ class SlurmConfig:
             "gpus_per_node": self.gpus,
             "mem": f"{self.mem_gb}G" if self.mem_gb else None,
         }
+        if own.keys() & {"gpus", "gpus_per_task"} or "gpu" in str(own.get("gres")):
+            del optional["gpus_per_node"]
+        if own.keys() & {"mem_per_cpu", "mem_per_gpu"}:
+            del optional["mem"]
         return parameters | {name: value for name, value in optional.items() if value}
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import io
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -94,7 +95,8 @@ def _write_pt2(network: nn.Module, example: Tensor, path: Path) -> Exported:
     """Write the file, and return a function that runs it."""
     # The file keeps the example that was traced, so it gets zeros in place of the user's data.
     program = torch.export.export(network, (torch.zeros_like(example),), dynamic_shapes=_any_batch_size())
-    with path.open("wb") as file:
-        torch.export.save(program, file)
+    content = io.BytesIO()  # torch's own writer reports a full disk as a fault of its own
+    torch.export.save(program, content)
+    path.write_bytes(content.getbuffer())
     with path.open("rb") as file:
         return torch.export.load(file).module()

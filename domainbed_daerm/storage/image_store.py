@@ -140,31 +140,25 @@ def _build(path: Path, layout: _Layout, paths: Sequence[str], decode: Decode, la
     free_bytes = shutil.disk_usage(path.parent).free
     if missing and free_bytes < len(missing) * layout.image_bytes + _SPARE_BYTES:
         raise OSError(errno.ENOSPC, f"only {free_bytes // 10**6:,} MB are free")
+    path.touch()
+    header = {"version": VERSION, "label": label[:300], "length": layout.length, "count": layout.count}
+    bar = progress(None, "Decoding images", total=layout.count, initial=layout.count - len(missing))
     # Not through the memory map, where a full disk would kill the process.
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-
-    def write(content: bytes, place: int) -> None:
-        if os.pwrite(descriptor, content, place) != len(content):
-            raise OSError(errno.ENOSPC, "the disk is full")
-
-    def write_pixels(row: int) -> tuple[int, int]:
-        pixels, size = decode(paths[row])
-        write(pixels.tobytes(), layout.pixels_at(row))
-        return size
-
-    try:
-        os.ftruncate(descriptor, layout.length)
-        header = {"version": VERSION, "label": label[:300], "length": layout.length, "count": layout.count}
-        write(json.dumps(header).encode().ljust(_HEADER_BYTES), 0)
-        bar = progress(None, "Decoding images", total=layout.count, initial=layout.count - len(missing))
-        # Threads suffice, since Pillow decodes and resizes outside Python's lock.
-        with ThreadPoolExecutor(usable_cores()) as pool, bar:
-            for first in range(0, len(missing), _CHUNK):
-                rows = missing[first : first + _CHUNK]
-                sizes = list(pool.map(write_pixels, rows))
-                os.fsync(descriptor)
-                for row, size in zip(rows, sizes):
-                    write(np.array(size, _SIZE_TYPE).tobytes(), layout.size_at(row))
-                bar.update(len(rows))
-    finally:
-        os.close(descriptor)
+    # Threads suffice, since Pillow decodes and resizes outside Python's lock.
+    with path.open("r+b") as file, ThreadPoolExecutor(usable_cores()) as pool, bar:
+        file.truncate(layout.length)
+        file.write(json.dumps(header).encode().ljust(_HEADER_BYTES))
+        for first in range(0, len(missing), _CHUNK):
+            rows = missing[first : first + _CHUNK]
+            sizes = {}
+            for row, (pixels, size) in zip(rows, pool.map(decode, [paths[row] for row in rows])):
+                file.seek(layout.pixels_at(row))
+                file.write(pixels.tobytes())
+                sizes[row] = size
+            file.flush()
+            os.fsync(file.fileno())
+            for row, size in sizes.items():
+                file.seek(layout.size_at(row))
+                file.write(np.array(size, _SIZE_TYPE).tobytes())
+            file.flush()
+            bar.update(len(rows))

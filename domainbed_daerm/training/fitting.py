@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core.devices import repeatable_kernels
+from ..core.devices import repeatable_kernels, usual_modes
 from ..core.errors import DaermError, explaining_lack_of_memory
 from ..core.progress import progress_hidden, say
 from ..data import in_memory
@@ -174,6 +174,7 @@ def called_from_python(function: str, quiet: bool) -> Iterator[None]:
             throwaway_cache(),
             progress_hidden(quiet),
             repeatable_kernels(),
+            usual_modes(),
             torch.enable_grad(),
         ):
             yield

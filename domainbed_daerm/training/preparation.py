@@ -15,7 +15,7 @@ import numpy as np
 from ..adapters.registry import steps_named
 from ..core.devices import choose_device
 from ..core.errors import LESS_MEMORY, DaermError, warn
-from ..core.processes import usable_cores, usable_memory
+from ..core.processes import forks_workers, usable_cores, usable_memory
 from ..core.ranks import ALONE, Ranks
 from ..core.seeding import seed_of
 from ..data.checks.summary import summary
@@ -224,7 +224,7 @@ def _usual_steps(dataset: Dataset, splits: Splits, settings: Settings) -> int:
 
 def default_workers(dataset: Dataset) -> int:
     """How many processes should decode images for each training process. Arrays need none."""
-    if not isinstance(dataset.domains[0].inputs, ImageFiles):
+    if not isinstance(dataset.domains[0].inputs, ImageFiles) or not forks_workers():
         return 0
     cores_per_rank = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return min(max(cores_per_rank - 1, 0), _MOST_WORKERS)

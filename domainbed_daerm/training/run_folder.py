@@ -7,6 +7,7 @@ a state to continue from.
 import json
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +105,15 @@ class RunFolder:
         """Where the model of `step` waits while it is the best so far."""
         return self.unfinished / f"step{step}.safetensors"
 
+    def check_candidate(self, step: int) -> None:
+        """Stop unless the model of `step` can be read back whole."""
+        try:
+            read_tensors(self.candidate(step), "model")
+        except DaermError as error:
+            raise DaermError(
+                f"{error} It is this run's best model so far. To start again, pass --overwrite."
+            ) from error
+
     def publish(self, records: list[dict[str, Any]], best_step: int) -> None:
         """Write results.jsonl, and remove the models that are no longer the best."""
         lines = [json.dumps(record, sort_keys=True) + "\n" for record in records]
@@ -115,12 +125,15 @@ class RunFolder:
     def finish(self, best_step: int | None) -> None:
         """Keep the model of `best_step`, if one is given, mark the run as done, and remove the checkpoint."""
         if best_step is not None:
+            self.check_candidate(best_step)
             with replacing(self.path / MODEL_NAME) as scratch:
                 shutil.copyfile(self.candidate(best_step), scratch)
+                read_tensors(scratch, "model")
         write_text(self.path / "done", "done")
         shutil.rmtree(self.unfinished, ignore_errors=True)
         for leftover in [*self.path.glob(f".*{PARTIAL_SUFFIX}"), self._lock.path]:
-            leftover.unlink(missing_ok=True)
+            with suppress(OSError):  # Windows keeps a file that is open
+                leftover.unlink()
 
     def _stored_description(self) -> dict[str, Any] | None:
         try:

@@ -76,7 +76,8 @@ class FolderJournal(Journal):
         self.save_every = prepared.job.save_every
         self.writes = ranks.rank == 0
         self.talks = self.writes and not quiet
-        self.wants_model = self.writes and not prepared.job.skip_model_save
+        self._saves_model = not prepared.job.skip_model_save
+        self.wants_model = self.writes and self._saves_model
         # Several processes would have to agree on every hit of the cache, and their run is the only one anyway.
         if ranks.size == 1 and not prepared.is_unchecked:
             args = prepared.args()
@@ -95,9 +96,12 @@ class FolderJournal(Journal):
         self._loaded_history = metadata.get("history")
         if "log" not in metadata:
             return Log()
+        log = Log(**metadata["log"])
+        if log.records and self._saves_model:
+            self.ranks.on_first(lambda: self.folder.check_candidate(log.best["step"]))
         algorithm.load_state_dict(under("algorithm.", self._loaded_tensors))
         self._say(f"Resuming at step {algorithm.status.steps}.")
-        return Log(**metadata["log"])
+        return log
 
     def restore_pretraining(self, pretraining: Pretraining) -> None:
         """See `PretrainingCheckpoints.restore_pretraining`."""

@@ -57,3 +57,10 @@ def test_doctor_gives_each_failure_its_fix(daerm, tmp_path, monkeypatch):
     monkeypatch.setenv("DOMAINBED_DIR", str(tmp_path))
     printed = daerm("doctor", "--backbone", "resnet18", "--backbone_weights", tmp_path / "none.pth", code=1)
     assert printed.count("FAIL") == printed.count("Fix:") == 3
+
+
+def test_doctor_passes_for_a_user_who_has_no_domainbed(daerm, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("DOMAINBED_DIR", raising=False)
+    assert "note  No DomainBed checkout" in daerm("doctor")

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -232,6 +233,32 @@ def test_an_accounts_limit_makes_the_launcher_pack(tmp_path, monkeypatch, capsys
     slurm.launch([script(tmp_path / f"job{number}", "touch done") for number in range(12)])
     assert "Submitted 12 jobs in 3 tasks" in capsys.readouterr().out
     assert "--cpus-per-task=8 " in (tmp_path / "script").read_text().partition("\nsrun")[2]
+
+
+@pytest.mark.parametrize(
+    "options, expected",
+    [
+        ({}, ["cpus-per-task=8", "gpus-per-node=1", "mem=32G"]),
+        ({"cpus-per-task": 3, "gpus-per-node": 2}, ["cpus-per-task=3", "gpus-per-node=2", "mem=32G"]),
+        ({"gres": "gpu:a100:1", "mem-per-cpu": "2G"}, ["cpus-per-task=8", "gres=gpu:a100:1", "mem-per-cpu=2G"]),
+    ],
+)
+def test_a_job_asks_for_what_the_user_gave_and_not_for_what_the_launchers_job_has(
+    tmp_path, monkeypatch, options, expected
+):
+    sbatch = f'cd {tmp_path}; cp "$1" script; env > variables; echo Submitted batch job 1'
+    for name, body in {"scontrol": "true", "squeue": "true", "srun": "true", "sbatch": sbatch}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "slurm.json").write_text(json.dumps({"sbatch": options}))
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("DAERM_SLURM_CONFIG", str(tmp_path / "slurm.json"))
+    for name in ("SLURM_JOB_ID", "SLURM_MEM_PER_NODE", "SLURM_CONF", "SBATCH_ACCOUNT"):
+        monkeypatch.setenv(name, "5")
+    slurm.launch([script(tmp_path / "job", "true")])
+    assert re.findall(r"#SBATCH --((?:cpus|gpus|gres|mem).*)", (tmp_path / "script").read_text()) == expected
+    passed_on = re.findall(r"^(?:SLURM|SBATCH)_\w+", (tmp_path / "variables").read_text(), re.M)
+    assert sorted(passed_on) == ["SBATCH_ACCOUNT", "SLURM_CONF"] and os.environ["SLURM_JOB_ID"] == "5"
 
 
 def test_slurm_chains_the_second_wave_to_the_first_and_waits_for_both(tmp_path, monkeypatch):

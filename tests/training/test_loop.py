@@ -270,3 +270,40 @@ def test_too_much_for_memory_or_for_mmd_names_the_settings(daerm, data, tmp_path
     assert "domains_per_step" in daerm(*command, TINY | {"batch_size": 1200}, "--algorithm", "DAMMD")
     monkeypatch.setattr(torch.nn.Linear, "forward", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     assert "not enough memory" in daerm(*command, TINY, code=2)
+
+
+@pytest.mark.parametrize("when", ["before the resume", "in the last step"])
+def test_a_best_model_that_was_cut_short_is_never_published(daerm, data, tmp_path, monkeypatch, when):
+    run = tmp_path / "run"
+    command = ["train", data, "--algorithm", "ERM", "--steps", 4, "--hparams", TINY, "--output_dir", run]
+    finish = runs.RunFolder.finish
+
+    def cut_short(folder, step):
+        best = folder.candidate(step)
+        best.write_bytes(best.read_bytes()[:-100])
+        if when == "before the resume":
+            raise KeyboardInterrupt
+        finish(folder, step)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(runs.RunFolder, "finish", cut_short)
+        daerm(*command, code=130 if when == "before the resume" else 2)
+    assert "best model so far" in daerm(*command, code=2)
+    assert (run / ".unfinished/checkpoint.safetensors").exists()
+    assert not (run / "done").exists() and not (run / "model.safetensors").exists()
+    daerm(*command, "--overwrite")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_an_export_to_a_full_disk_says_so(daerm, data, tmp_path, monkeypatch):
+    daerm("train", data, "--algorithm", "ERM", "--steps", 1, "--hparams", TINY, "--output_dir", tmp_path / "run")
+    np.savez(tmp_path / "site.npz", x=np.load(data)["x"][:50])
+    opened = type(tmp_path).open
+
+    def on_a_full_disk(path, mode="r", *args, **kwargs):
+        return opened(type(path)("/dev/full") if "w" in mode and ".pt2" in path.name else path, mode, *args, **kwargs)
+
+    monkeypatch.setattr(type(tmp_path), "open", on_a_full_disk)
+    flags = ["--support", tmp_path / "site.npz", "--output", tmp_path / "site.pt2"]
+    assert "No space left on device. Free space" in daerm("export", tmp_path / "run", *flags, code=2)
+    assert not list(tmp_path.glob("*site.pt2*"))
