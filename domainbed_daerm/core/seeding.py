@@ -13,6 +13,7 @@ import torch
 # torch's layers, torchvision's augmentations and users' own code all draw from the generators of the process, and take
 # no others. So one thread at a time borrows those. Predicting never does.
 _borrowing = threading.RLock()
+_GENERATOR_TYPES = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 def _forget_other_threads() -> None:
@@ -54,3 +55,24 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+
+
+@contextmanager
+def refusing_randomness(network: torch.nn.Module, device: torch.device) -> Iterator[None]:
+    """Raise if the network draws random numbers in this block, which a trace of it would repeat for ever."""
+    for layer in network.modules():
+        if any(isinstance(member, _GENERATOR_TYPES) for member in vars(layer).values()):
+            raise RuntimeError("it has a generator of random numbers of its own")
+    with seeded(0, device):
+        before = _random_states(device)
+        yield
+        if _random_states(device) != before:
+            raise RuntimeError("it draws random numbers")
+
+
+def _random_states(device: torch.device) -> list[object]:
+    _, numpy_key, *numpy_rest = np.random.get_state()
+    states: list[object] = [random.getstate(), list(numpy_key), numpy_rest, torch.get_rng_state().tolist()]
+    if device.type == "cuda":
+        states.append(torch.cuda.get_rng_state(device).tolist())
+    return states

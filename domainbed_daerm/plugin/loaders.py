@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -23,7 +24,6 @@ from ..data.files import usual_augmentation
 from ..data.inputs import in_batches
 from ..data.preprocessing import Preprocessing
 from ..networks.backbones import IMAGENET
-from ..networks.fast.read_ahead import ReadAhead
 
 # Augmenting takes about 90 launches however many images there are, so a GPU makes several batches at once.
 _GROUP_IMAGES = 128
@@ -112,12 +112,14 @@ class Batches:
             self._chances = weights / weights.sum()
         self._endless = None
         if endless:
-            self._endless = ReadAhead(map(self._split, self._feed.stream(self._draw_group, _ENDLESS)))
+            self._endless = itertools.chain.from_iterable(
+                map(self._split, self._feed.stream(self._draw_group, _ENDLESS))
+            )
 
     def __iter__(self) -> Iterator[Minibatch]:
         if self._endless is not None:
             return self._endless
-        return ReadAhead(map(self._split, self._one_pass()))
+        return itertools.chain.from_iterable(map(self._split, self._one_pass()))
 
     def _draw_group(self, group: int) -> tuple[int, np.ndarray, np.ndarray]:
         """Each batch has a generator of its own, so that it does not depend on the size of a group."""

@@ -1,6 +1,7 @@
 """The fast backbone. CUDA graphs have a stand-in that, like them, replays kernels into the same buffers."""
 
 import copy
+import gc
 import random
 import weakref
 
@@ -14,14 +15,12 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from domainbed_daerm.core.batch_norm import share_statistics
-from domainbed_daerm.core.ranks import ALONE
+from domainbed_daerm import DaermError
 from domainbed_daerm.core.seeding import seeded
 from domainbed_daerm.networks.backbones import without_weights
 from domainbed_daerm.networks.fast import cuda_graphs, recorder, replay
 from domainbed_daerm.networks.fast import forward as fast
 from domainbed_daerm.networks.fast.folding import foldable_pairs
-from domainbed_daerm.networks.fast.read_ahead import ReadAhead
 
 pytestmark = pytest.mark.filterwarnings("error:`fast` goes on")
 
@@ -60,6 +59,7 @@ def graphs(monkeypatch):
     monkeypatch.setattr(cuda_graphs, "capture", lambda stages: [Graph(stage) for stage in stages])
     monkeypatch.setattr(recorder, "PATIENCE", 0)
     monkeypatch.setattr(Graph, "replayed", 0)
+    monkeypatch.setattr(replay, "_graphs", [])  # so that the end of an earlier test's network drops no graph here
 
 
 def small(frozen=False):
@@ -149,7 +149,6 @@ def going_back_twice(net):
     first = net(inputs())
     first.sum().backward(retain_graph=True)
     second = net(inputs())
-    net.train(not net.training)
     (first.square().sum() + second.sum()).backward()
 
 
@@ -226,7 +225,7 @@ def test_the_guard_holds_against_each_trap(graphs, use, frozen):
 
 def test_without_the_guard_the_stand_in_goes_wrong_as_a_graph_would(graphs, monkeypatch):
     monkeypatch.setattr(replay.Recording, "is_free", True)
-    monkeypatch.setattr(replay.Recording, "_recompute", lambda self, x, upstream: self._replay_backward(upstream))
+    monkeypatch.setattr(replay.Recording, "recomputed_gradients", lambda self, x, up: self.replayed_gradients(up))
     with pytest.raises(AssertionError, match="grad"):
         assert_alike(small(), overlapping)
 
@@ -276,14 +275,51 @@ def test_a_network_that_draws_on_the_host_takes_the_branches_that_it_would_witho
     assert Graph.replayed == 0
 
 
-def test_a_failure_in_one_kind_of_call_leaves_the_graphs_of_the_others(graphs):
+def test_a_change_of_mode_before_a_recomputation_is_refused(graphs):
     network = fast.accelerate(small(), False)
-    accumulating(network)
-    with pytest.warns(UserWarning, match="evaluation: its first replay differs"), torch.no_grad():
-        network(torch.full((2, 3, 8, 8), torch.nan))
-    before = Graph.replayed
-    accumulating(network)
-    assert Graph.replayed == before + 6  # three forwards and three backwards
+    output = network(inputs()).sum()
+    network.eval()
+    with pytest.raises(DaermError, match="DAERM_GRAPHS=0"):
+        torch.autograd.grad(output, list(network.parameters()), create_graph=True)
+
+
+@pytest.mark.parametrize("cause", ["a failed check", "a release", "a dropped network"])
+def test_no_graph_is_replayed_once_another_has_been_freed(graphs, monkeypatch, cause):
+    """On a GPU, freeing one frees a workspace that all the earlier ones use."""
+    made = []
+    capture = cuda_graphs.capture
+
+    def noting(stages):
+        captured = capture(stages)
+        made.extend(map(weakref.ref, captured))
+        return captured
+
+    monkeypatch.setattr(cuda_graphs, "capture", noting)
+
+    def use(net):
+        others = [fast.accelerate(small(), False)]
+        waiting = net(inputs())
+        if cause == "a failed check":
+            with pytest.warns(UserWarning, match="evaluation: its first replay differs"), torch.no_grad():
+                others[0](torch.full((2, 3, 8, 8), torch.nan))
+        else:
+            others[0](inputs())
+        earlier = list(made)
+        assert all(graph() is not None for graph in earlier)
+        if cause == "a release":
+            fast.release_recordings(others[0])
+        others.clear()
+        gc.collect()
+        (waiting.square().sum() + net(inputs()).sum()).backward()
+        accumulating(net)
+        gc.collect()
+        if fast.is_replayed(net):
+            assert all(graph() is None for graph in earlier)
+        made.clear()
+
+    network = small(frozen=True)
+    assert_alike(network, use)
+    assert fast.is_replayed(network)
 
 
 def test_the_short_last_batches_of_a_pacs_job_are_never_recorded(graphs, monkeypatch):
@@ -293,16 +329,7 @@ def test_the_short_last_batches_of_a_pacs_job_are_never_recorded(graphs, monkeyp
         for images in (1639, 1876, 1336, 3144, 409, 468, 334, 785):
             for batch in torch.ones(images, 1).split(64):
                 network(batch)
-    assert network.forward.recorder.count == 1
-
-
-def test_batch_norms_that_are_shared_between_processes_say_why_there_are_no_graphs(graphs):
-    network = fast.accelerate(small(), False)
-    share_statistics(network, ALONE)
-    with pytest.warns(UserWarning, match="set freeze_bn") as caught, torch.no_grad():
-        for _ in range(300):
-            network(inputs())
-    assert len(caught) == 1
+    assert len(network.forward.recorder.recordings) == 1
 
 
 @pytest.mark.parametrize("version, expected", [("1.12.1+cu113", False), ("1.13.1", False), ("2.0.0a0+git", True)])
@@ -311,24 +338,6 @@ def test_bfloat16_is_the_default_from_torch_2_on(monkeypatch, version, expected)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     assert fast.uses_bf16(None, torch.device("cuda")) == expected
     assert fast.uses_bf16(True, torch.device("cuda"))
-
-
-def test_the_next_batches_are_made_after_a_replay_starts_and_in_float32(graphs):
-    made = []
-
-    def groups():
-        for number in range(3):
-            made.append(number)
-            yield [torch.ones(1, 1, device=DEVICE) @ torch.full((1, 1), 1000.25 + number, device=DEVICE)] * 2
-
-    network = fast.accelerate(small(), False)
-    batches = ReadAhead(groups())
-    seen = []
-    for batch in batches:
-        with torch.autocast(DEVICE.type, dtype=torch.bfloat16):
-            network(inputs())
-        seen.append((batch.item(), len(made)))
-    assert seen == [(1000.25, 1), (1000.25, 2), (1001.25, 2), (1001.25, 3), (1002.25, 3), (1002.25, 3)]
 
 
 def test_a_step_has_few_operations_outside_the_graphs_and_damatch_adds_few(graphs):

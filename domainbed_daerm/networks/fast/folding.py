@@ -14,10 +14,14 @@ import torch
 import torch.fx
 from torch import Tensor, nn
 
-from .isolation import refusing_randomness
-from .snapshot import is_hooked
+from ...core.seeding import refusing_randomness
 
 Pair = tuple[str, str]  # the names of a convolution and of the batch norm after it
+
+
+def is_hooked(layer: nn.Module) -> bool:
+    """Whether a call of it runs more than its class's `forward`."""
+    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or "forward" in vars(layer))
 
 
 def foldable_pairs(network: nn.Module) -> list[Pair]:

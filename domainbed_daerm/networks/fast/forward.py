@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from ...core.devices import at_least_float32
 from . import cuda_graphs
 from .folding import Pair, foldable_pairs, folded
-from .read_ahead import prepare_next_batches
 from .recorder import Recorder
 
 
@@ -53,16 +52,14 @@ def release_recordings(module: nn.Module, for_good: bool = False) -> None:
         forward = vars(layer).get("forward")
         if not isinstance(forward, FastForward):
             continue
-        if for_good:
-            forward.recorder.stop()
-        else:
-            forward.recorder.clear()
+        forward.recorder.clear()
+        forward.recorder.is_stopped |= for_good
 
 
 def is_replayed(network: nn.Module) -> bool:
     """Whether some calls of an accelerated network, or of one within it, are replayed as CUDA graphs by now."""
     forwards = [vars(layer).get("forward") for layer in network.modules()]
-    return any(forward.recorder.count for forward in forwards if isinstance(forward, FastForward))
+    return any(forward.recorder.recordings for forward in forwards if isinstance(forward, FastForward))
 
 
 class FastForward:
@@ -95,12 +92,7 @@ class FastForward:
         if cuda_graphs.can_capture(x.device) and not x.requires_grad:
             tolerance = 0.05 if uses_bf16(self.bf16, x.device) else 0.01
             recording = self.recorder.recording_for(self.network, self.run, x, tolerance)
-        if recording is None:
-            return self.run(x)
-        output = recording(x)
-        # The GPU now has a whole pass to do, so whatever the host does meanwhile costs no time.
-        prepare_next_batches()
-        return output
+        return self.run(x) if recording is None else recording.replay(x)
 
     def run(self, x: Tensor) -> Tensor:
         """One eager pass."""

@@ -1,14 +1,14 @@
 """Which calls of a network are recorded, and which recording serves a call."""
 
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor, nn
 
 from ...core.errors import DaermError, warn
-from .replay import Recording, Run
-from .snapshot import Snapshot, is_hooked
+from .folding import is_hooked
+from .replay import Recording, Run, drop_graphs_if_one_is_dead
 
 # A kind of call is recorded once it makes more than PATIENCE of a network's last _WINDOW calls. Rarer kinds would not
 # repay a capture: the short last batch of a split, or the calls of a network that is made anew in each step.
@@ -17,103 +17,55 @@ _WINDOW = 128
 _MOST_RECORDINGS = 16  # of one network
 
 
-class Kind(NamedTuple):
-    """What two calls must share for one recording to serve both."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    needs_gradient: tuple[bool, ...]  # by parameter
-    is_training: tuple[bool, ...]  # by layer
-
-
 class Recorder:
-    """The recordings of one network."""
+    """The `recordings` of one network, each with its kind of call. With `is_stopped`, it makes no more."""
 
     def __init__(self) -> None:
-        self._is_stopped = False
-        self._hooked_calls = 0
-        self._snapshot: Snapshot | None = None
-        self._recordings: dict[Kind, list[Recording]] = {}  # several of a kind, if its forwards overlap
-        self._failed: set[Kind] = set()
-        self._recent: deque[Kind] = deque(maxlen=_WINDOW)
-
-    @property
-    def count(self) -> int:
-        """How many recordings it holds."""
-        return sum(map(len, self._recordings.values()))
+        self.recordings: list[tuple[Hashable, Recording]] = []  # several of a kind, if its forwards overlap
+        self.is_stopped = False
+        self._layout: object = None
+        self._failed: set[Hashable] = set()
+        self._recent: deque[Hashable] = deque(maxlen=_WINDOW)
 
     def clear(self) -> None:
         """Drop the recordings, and start counting calls again."""
-        self._snapshot = None
-        self._recordings.clear()
-        self._failed.clear()
+        self.recordings.clear()
         self._recent.clear()
-
-    def stop(self) -> None:
-        """Drop the recordings, and make no more."""
-        self.clear()
-        self._is_stopped = True
+        drop_graphs_if_one_is_dead()
 
     def recording_for(self, network: nn.Module, run: Run, x: Tensor, tolerance: float) -> Recording | None:
-        """A recording that can replay `run(x)` now, or None if this call is to run eagerly.
-
-        A new recording is kept if its first replay is within the relative `tolerance` of an eager pass.
-        """
-        if self._is_stopped:
+        """A recording that can replay `run(x)` now, or None if this call is to run eagerly. See `Recording`."""
+        layers = list(network.modules())
+        if self.is_stopped or any(map(is_hooked, layers[1:])):
             return None
-        if self._snapshot is None or not self._snapshot.matches(network):
+        # A replay runs no Python, and reads the weights from fixed addresses.
+        members = [member for layer in layers for member in (*layer._parameters.values(), *layer._buffers.values())]
+        tensors = [member for member in members if member is not None]
+        layout = (layers[1:], [(id(tensor), tensor.data_ptr(), tensor.stride()) for tensor in tensors])
+        drop_graphs_if_one_is_dead()
+        # An algorithm that needs recomputing would pay for every pass twice.
+        self.is_stopped = any(recording.needed_recomputing and recording.replays for _, recording in self.recordings)
+        if self.is_stopped or layout != self._layout or not all(recording.replays for _, recording in self.recordings):
             self.clear()
-            self._snapshot = Snapshot(network)
-        snapshot = self._snapshot
-        if any(map(is_hooked, snapshot.layers)):
-            self._note_hooked_call()
-            return None
-        self._hooked_calls = 0
+            self._layout = layout
 
-        kind = _kind_of(network, snapshot, x)
+        needs_gradient = tuple(tensor.requires_grad for tensor in tensors) if torch.is_grad_enabled() else ()
+        kind = (x.shape, x.dtype, needs_gradient, tuple(layer.training for layer in layers))
         self._recent.append(kind)
-        recordings = self._recordings.get(kind, [])
-        if any(recording.needed_recomputing for recording in recordings):
-            self.stop()  # this algorithm would pay for every pass twice
-            return None
-        for recording in recordings:
-            if recording.is_free:
+        for recorded_kind, recording in self.recordings:
+            if recorded_kind == kind and recording.is_free:
                 return recording
-
-        is_frequent = self._recent.count(kind) > PATIENCE
-        if not is_frequent or kind in self._failed or self.count >= _MOST_RECORDINGS:
+        is_wanted = self._recent.count(kind) > PATIENCE and kind not in self._failed and not self.is_stopped
+        if not is_wanted or len(self.recordings) >= _MOST_RECORDINGS:
             return None
-        parameters = [parameter for parameter, needs in zip(snapshot.parameters, kind.needs_gradient) if needs]
         try:
-            recording = Recording(network, run, x, parameters, tolerance)
+            self.recordings.append((kind, Recording(network, run, x, tolerance)))
         except DaermError:
             raise
-        except Exception as error:  # a network may raise anything in a capture
-            self._note_failure(kind, error)
+        except Exception as error:  # a network may raise anything
+            # Other kinds still get graphs: what fails in training, such as dropout, may well work in evaluation.
+            self._failed.add(kind)
+            phase = "training" if any(needs_gradient) else "evaluation"
+            warn(f"`fast` goes on without CUDA graphs for this network's {phase}: {str(error)[:300]}")
             return None
-        self._recordings.setdefault(kind, []).append(recording)
-        return recording
-
-    def _note_failure(self, kind: Kind, error: Exception) -> None:
-        # Other kinds keep their graphs: what fails in training, such as dropout, may well work in evaluation.
-        self._failed.add(kind)
-        phase = "training" if any(kind.needs_gradient) else "evaluation"
-        warn(f"`fast` goes on without CUDA graphs for this network's {phase}: {str(error)[:300]}")
-
-    def _note_hooked_call(self) -> None:
-        self._hooked_calls += 1
-        if self._hooked_calls == _WINDOW:  # a hook that is soon removed costs little
-            warn(
-                "`fast` goes on without CUDA graphs for this network, since its layers have hooks or share batch-norm "
-                "statistics between processes. Under torchrun, set freeze_bn to true to get graphs."
-            )
-
-
-def _kind_of(network: nn.Module, snapshot: Snapshot, x: Tensor) -> Kind:
-    parameters = snapshot.parameters if torch.is_grad_enabled() else []
-    return Kind(
-        shape=x.shape,
-        dtype=x.dtype,
-        needs_gradient=tuple([parameter.requires_grad for parameter in parameters]),
-        is_training=tuple([layer.training for layer in (network, *snapshot.layers)]),
-    )
+        return self.recordings[-1][1]

@@ -5,128 +5,121 @@ and leaves anything else, such as a second derivative, to an eager recomputation
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...core.errors import DaermError
+from ...core.seeding import refusing_randomness
 from . import cuda_graphs
-from .isolation import in_modes, keeping_buffers, refusing_randomness, standing_in
 
 Run = Callable[[Tensor], Tensor]
 
+# The graphs of each recording, which outlive it until `drop_graphs_if_one_is_dead`.
+_graphs: list[tuple["weakref.ref[Recording]", list[cuda_graphs.Stage]]] = []
 
-class Recording:
-    """A network's pass as a CUDA graph, and its backward pass as another.
+
+def drop_graphs_if_one_is_dead() -> None:
+    """Graphs go all at once or not at all. Freeing one frees a cuBLAS workspace that all use (pytorch 193402)."""
+    if any(recording() is None for recording, _ in _graphs):
+        for _, replays in _graphs:
+            replays.clear()
+        _graphs.clear()
+
+
+class Recording(nn.Module):
+    """A network's pass as a CUDA graph, and its backward pass as another. `replay` takes the place of a call.
 
     Parameters
     ----------
-    network
-        The module whose parameters and buffers `run` uses.
-    run
-        Its eager pass.
+    network, run
+        A module, and its eager pass.
     x
-        An input like those that will be replayed.
-    parameters
-        Those that need gradients. Without any, no backward pass is recorded.
+        An input like those that will be replayed. With gradients turned off, no backward pass is recorded.
     tolerance
         The relative error by which the first replay may differ from an eager pass. A larger one raises.
     """
 
-    # The graphs read `_x` and `_upstream`, the gradient with respect to the output, and write the other two.
-    _x: Tensor
-    _upstream: Tensor
-    _output: Tensor
-    _gradients: dict[int, Tensor]  # by the parameter's position; one that the pass does not use has none
-
-    def __init__(self, network: nn.Module, run: Run, x: Tensor, parameters: list[Tensor], tolerance: float) -> None:
+    def __init__(self, network: nn.Module, run: Run, x: Tensor, tolerance: float) -> None:
+        super().__init__()
+        self.network = network
+        self.forward = run
         self.needed_recomputing = False
-        self._network = network
-        self._run = run
-        self._parameters = parameters
-        self._modes = {layer: layer.training for layer in network.modules()}
-        self._awaited: weakref.ref[_Call] | None = None  # the call whose backward is still to come
+        self.awaited: weakref.ref[Any] | None = None  # the call whose backward is still to come
+        self.modes = [layer.training for layer in network.modules()]
+        self.trained = {name: p for name, p in self.named_parameters() if p.requires_grad and torch.is_grad_enabled()}
         # Leaves of its own: those of the parameters may be tied to another stream by a live autograd graph.
-        self._leaves = [parameter.detach().requires_grad_() for parameter in parameters]
-        self._gradients = {}
+        self.leaves = {name: parameter.detach().requires_grad_() for name, parameter in self.trained.items()}
+        self.gradients: dict[str, Tensor] = {}
+        self.x = x.clone()
 
-        self._x = x.clone()
-        with keeping_buffers(network), refusing_randomness(network, x.device):
+        with _keeping_buffers(network), refusing_randomness(network, x.device):
             self._forward_stage()
-            self._upstream = torch.linspace(-1, 2, self._output.numel(), device=x.device).view(self._output.shape)
-            if parameters:
+            self.upstream = torch.linspace(-1, 2, self.output.numel(), device=x.device).view(self.output.shape)
+            if self.trained:
                 self._backward_stage()
-        eager_output = self._output
-        eager_gradients = list(self._gradients.values())
+        eager_output = self.output
+        eager_gradients = list(self.gradients.values())
 
         # On another input than the one that is checked, so that a graph which ignores its input is found out.
-        self._x.zero_()
-        stages = [self._forward_stage, self._backward_stage] if parameters else [self._forward_stage]
-        with keeping_buffers(network):
-            self._replays = cuda_graphs.capture(stages)
-
-        self._x.copy_(x)
-        with keeping_buffers(network):
-            for replay in self._replays:
+        self.x.zero_()
+        stages = [self._forward_stage, self._backward_stage] if self.trained else [self._forward_stage]
+        with _keeping_buffers(network):
+            self.replays = cuda_graphs.capture(stages)
+        _graphs.append((weakref.ref(self), self.replays))
+        self.x.copy_(x)
+        with _keeping_buffers(network):
+            for replay in self.replays:
                 replay()
-        _check_close([self._output], [eager_output], tolerance)
-        _check_close(list(self._gradients.values()), eager_gradients, tolerance)
+        _check_close([self.output], [eager_output], tolerance)
+        _check_close(list(self.gradients.values()), eager_gradients, tolerance)
 
     @property
     def is_free(self) -> bool:
         """Whether no backward pass still needs what the last forward left in the buffers."""
-        return self._awaited is None or self._awaited() is None
+        return self.awaited is None or self.awaited() is None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        if not self._parameters:
-            return self._replay_forward(x)
-        return _Guard.apply(self, x, *self._parameters)
+    def replay(self, x: Tensor) -> Tensor:
+        """What `run(x)` gives."""
+        return _Guard.apply(self, x, *self.trained.values())
 
     def _forward_stage(self) -> None:
-        with standing_in(self._network, self._parameters, self._leaves):
-            self._output = self._run(self._x)
+        self.output = torch.func.functional_call(self, self.leaves, (self.x,))
 
     def _backward_stage(self) -> None:
-        found = torch.autograd.grad(self._output, self._leaves, self._upstream, allow_unused=True)
-        self._output = self._output.detach()
-        self._gradients = {}
-        for position, (gradient, leaf) in enumerate(zip(found, self._leaves)):
-            if gradient is None:
-                continue
-            # Autograd would lay it out like its parameter anyway, but outside the graph, with a launch for each.
-            if gradient.stride() != leaf.stride():
-                gradient = torch.empty_like(leaf).copy_(gradient)
-            self._gradients[position] = gradient
+        found = torch.autograd.grad(self.output, list(self.leaves.values()), self.upstream, allow_unused=True)
+        self.output = self.output.detach()
+        # Autograd would lay each out like its parameter anyway, but outside the graph, with a launch for each.
+        self.gradients = {
+            name: gradient if gradient.stride() == leaf.stride() else torch.empty_like(leaf).copy_(gradient)
+            for (name, leaf), gradient in zip(self.leaves.items(), found)
+            if gradient is not None
+        }
 
-    def _replay_forward(self, x: Tensor) -> Tensor:
-        self._x.copy_(x)
-        self._replays[0]()
-        return self._output.detach().clone()
-
-    def _replay_backward(self, upstream: Tensor) -> Sequence[Tensor | None]:
-        self._upstream.copy_(upstream)
-        self._replays[1]()
+    def replayed_gradients(self, upstream: Tensor) -> Sequence[Tensor | None]:
+        """Those of the last forward, for the gradient `upstream` of its output."""
+        self.awaited = None
+        self.upstream.copy_(upstream)
+        self.replays[1]()
         # A `.grad` must not be the graph's own buffer. Multiplying by 1 copies them all in a few launches.
-        copies = torch._foreach_mul(list(self._gradients.values()), 1)
-        by_position = dict(zip(self._gradients, copies))
-        return [by_position.get(position) for position in range(len(self._parameters))]
+        copies = dict(zip(self.gradients, torch._foreach_mul(list(self.gradients.values()), 1)))
+        return [copies.get(name) for name in self.trained]
 
-    def _recompute(self, x: Tensor, upstream: Tensor) -> Sequence[Tensor | None]:
+    def recomputed_gradients(self, x: Tensor, upstream: Tensor) -> Sequence[Tensor | None]:
+        """The same for any forward of `x`, and with a graph for a second derivative if one is asked for."""
+        if self.modes != [layer.training for layer in self.network.modules()]:
+            raise DaermError("The network changed its mode between a forward and its backward. Set DAERM_GRAPHS=0.")
         self.needed_recomputing = True
         needs_second_derivative = torch.is_grad_enabled()
-        with torch.enable_grad(), in_modes(self._modes), keeping_buffers(self._network):
+        parameters = list(self.trained.values())
+        with torch.enable_grad(), _keeping_buffers(self.network):
+            output = self(x)
             return torch.autograd.grad(
-                self._run(x),
-                self._parameters,
-                upstream,
-                create_graph=needs_second_derivative,
-                allow_unused=True,
+                output, parameters, upstream, create_graph=needs_second_derivative, allow_unused=True
             )
-
-
-class _Call:
-    """Lives as long as the autograd graph of one forward."""
 
 
 class _Guard(torch.autograd.Function):
@@ -134,25 +127,32 @@ class _Guard(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, recording: Recording, x: Tensor, *parameters: Tensor) -> Tensor:
-        output = recording._replay_forward(x)
+        recording.x.copy_(x)
+        recording.replays[0]()
         ctx.recording = recording
-        ctx.call = _Call()
         ctx.save_for_backward(x, *parameters)
-        recording._awaited = weakref.ref(ctx.call)
-        return output
+        recording.awaited = weakref.ref(ctx) if parameters else None
+        return recording.output.detach().clone()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         recording = ctx.recording
         x = ctx.saved_tensors[0]  # raises if the input or a parameter has changed since the forward
-        buffers_hold_this_call = recording._awaited is not None and recording._awaited() is ctx.call
-        needs_second_derivative = torch.is_grad_enabled()
-        if buffers_hold_this_call and not needs_second_derivative:
-            recording._awaited = None
-            gradients = recording._replay_backward(upstream)
-        else:
-            gradients = recording._recompute(x, upstream)
-        return None, None, *gradients
+        buffers_hold_this_call = recording.replays and recording.awaited and recording.awaited() is ctx
+        if buffers_hold_this_call and not torch.is_grad_enabled():
+            return None, None, *recording.replayed_gradients(upstream)
+        return None, None, *recording.recomputed_gradients(x, upstream)
+
+
+@contextmanager
+def _keeping_buffers(network: nn.Module) -> Iterator[None]:
+    """Afterwards the buffers, such as the batch norms' statistics, are as they were."""
+    kept = [(buffer, buffer.clone()) for buffer in network.buffers()]
+    try:
+        yield
+    finally:
+        for buffer, value in kept:
+            buffer.data.copy_(value)  # through `data`, so that autograd sees no change
 
 
 def _check_close(replayed: list[Tensor], eager: list[Tensor], tolerance: float) -> None:
