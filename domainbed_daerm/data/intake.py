@@ -26,11 +26,13 @@ from .files import ImageFiles
 from .identity import features_doubt, features_mismatch
 from .images import open_image, upright_rgb
 from .inputs import BATCH, Inputs, in_batches
-from .limits import Limits
+from .limits import FEWEST_CELLS, Limits
 from .preprocessing import Preprocessing
 from .readers.folders import find_images
 from .unwrapping import Picture, is_picture, unlabelled_items
 
+_VALUES_IN_A_BATCH = 2**15  # of vectors; with fewer, calling the layers takes longer than their arithmetic
+_MOST_ROWS_IN_A_BATCH = 1024
 _CHECKED_ROWS = 256
 _JUDGED_ROWS = 5000
 _VALUES_TO_JUDGE_A_SCALE = 100
@@ -62,6 +64,9 @@ class Intake:
         transform: ColumnTransform | None = None,
     ) -> None:
         self.input_shape = transform.raw_shape if transform else input_shape
+        self.batch_size = BATCH
+        if len(input_shape) == 1:
+            self.batch_size = min(max(_VALUES_IN_A_BATCH // input_shape[0], BATCH), _MOST_ROWS_IN_A_BATCH)
         self.transform = transform
         self._layer = ColumnLayer(transform) if transform else None
         self.preprocessing = preprocessing
@@ -89,7 +94,7 @@ class Intake:
 
     def without_foreign_columns(self, x: Tensor) -> tuple[Tensor, list[str]]:
         """Raw rows that came after the support, without the columns that have changed their unit since."""
-        if self.transform is None or self.transform.usual is None or self._limits is None:
+        if self.transform is None or self.transform.usual is None or self._limits is None or len(x) < FEWEST_CELLS:
             return x, []
         numbers = self.transform.numbers_of(x[:: len(x) // _JUDGED_ROWS + 1])
         own = self.transform.usual.limits_for(numbers)
@@ -142,11 +147,13 @@ class Intake:
                 if is_first_tensor and (problem := self.scale_problem(x)):
                     warn(problem)
                 is_first_tensor = False
-                yield from x.split(BATCH)
+                yield from x.split(self.batch_size)
 
     def read(self, inputs: Inputs, device: torch.device, label: str) -> Iterator[Tensor]:
         """The inputs of a dataset in batches on `device`, under a progress bar with this label."""
-        for rows in progress(in_batches(np.arange(len(inputs))), label, leave=False):
+        batches = in_batches(np.arange(len(inputs)), BATCH if isinstance(inputs, ImageFiles) else self.batch_size)
+        # Making a bar takes as long as predicting a row.
+        for rows in progress(batches, label, leave=False) if len(batches) > 1 else batches:
             if isinstance(inputs, ImageFiles):
                 yield self.from_pictures(list(inputs.rows[rows]), device)
             else:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 _MOST_ROWS = 2000  # are enough for quantiles
-_FEWEST_CELLS = 10  # from fewer, nothing is concluded about a site's column
+FEWEST_CELLS = 10  # from fewer, nothing is concluded about a site's column
 _TAIL = 0.005  # the share of the cells at each end that lies outside a column's bulk
 
 _WILD_WIDTHS = 3  # a cell is wild if it lies so many times the training range beyond that range
@@ -178,7 +178,7 @@ class UsualColumns:
 
     def limits_for(self, numbers: np.ndarray) -> Limits:
         """The limits of the site that has these rows. With few rows, it is taken to be like the training sites."""
-        return self._limits_for(numbers) if len(numbers) >= _FEWEST_CELLS else self.limits
+        return self._limits_for(numbers) if len(numbers) >= FEWEST_CELLS else self.limits
 
     @np.errstate(all="ignore")
     def _limits_for(self, numbers: np.ndarray) -> Limits:
@@ -264,7 +264,7 @@ class _Sorted:
     def quantile(self, level: float) -> np.ndarray:
         """NaN for a column with too few cells."""
         places = np.rint(level * (self.counts - 1)).astype(int)
-        return np.where(self.counts >= _FEWEST_CELLS, self.cells[places, np.arange(len(places))], np.nan)
+        return np.where(self.counts >= FEWEST_CELLS, self.cells[places, np.arange(len(places))], np.nan)
 
 
 @np.errstate(all="ignore")

@@ -86,7 +86,7 @@ class SiteModel(nn.Module):
                 doubt(sentence)
             own = TensorInputs(x)
         batches = self.intake.read(own, device_of(self), "Predicting")
-        probabilities = torch.cat([self(x).cpu().double().softmax(1) for x in batches]).numpy()
+        probabilities = torch.cat([self(x).cpu() for x in batches]).double().softmax(1).numpy()
         if not np.isfinite(probabilities).all():
             raise DaermError("Some predictions are NaN. Check that the inputs are scaled as in training.")
         return probabilities

@@ -1,11 +1,10 @@
 """What an algorithm adapts to."""
 
 import functools
-import heapq
-import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +13,8 @@ from ..inputs import BATCH
 
 # A network that no longer changes, as a function from batches to each batch's outputs.
 Frozen = Callable[[Iterable[Tensor]], Iterable[Tensor]]
+_Keyed = tuple[np.ndarray, np.ndarray, Tensor]  # the random keys, the numbers and the inputs of some rows
+_MOST_HELD = 1.25  # times the size of a sample, while it is drawn
 
 
 class Support:
@@ -72,14 +73,29 @@ class _Sample(Support):
 
     @functools.cached_property
     def _drawn(self) -> _Drawn:
-        # The rows with the largest random keys are an even sample, and the heap never holds more than the limit.
-        rng = random.Random(0)
-        all_rows = (row.clone() for batch in self.source for row in batch)
-        numbered_rows = heapq.nlargest(self.limit, enumerate(all_rows), key=lambda row: rng.random())
-        if not numbered_rows:
+        # The rows with the largest random keys are an even sample. A row is held only while it may be among them.
+        rng = np.random.RandomState([0])
+        held: list[_Keyed] = []
+        least_key = 0.0
+        seen = 0
+        for batch in self.source:
+            keys = rng.random_sample(len(batch))
+            hopeful = np.flatnonzero(keys >= least_key)
+            held.append((keys[hopeful], seen + hopeful, batch[torch.from_numpy(hopeful)]))
+            seen += len(batch)
+            if sum(len(keys) for keys, _, _ in held) > _MOST_HELD * self.limit:
+                held = [_with_largest_keys(held, self.limit)]
+                least_key = held[0][0][-1]
+        if seen == 0:
             raise DaermError("Adapting needs at least one input, and there are none. Give some of the domain's.")
-        numbers, rows = zip(*numbered_rows)
-        batches = [torch.stack(rows[start : start + BATCH]) for start in range(0, len(rows), BATCH)]
-        if not all(batch.isfinite().all() for batch in batches):
+        _, numbers, rows = _with_largest_keys(held, self.limit)
+        if not rows.isfinite().all():
             raise DaermError("The inputs to adapt to are not finite. Check them for NaN or infinity.")
-        return _Drawn(batches, numbers)
+        return _Drawn(list(rows.contiguous().split(BATCH)), numbers.tolist())
+
+
+def _with_largest_keys(held: list[_Keyed], count: int) -> _Keyed:
+    keys, numbers, rows = zip(*held)
+    all_keys = np.concatenate(keys)
+    chosen = np.argsort(-all_keys)[:count]
+    return all_keys[chosen], np.concatenate(numbers)[chosen], torch.cat(rows)[torch.from_numpy(chosen)]
