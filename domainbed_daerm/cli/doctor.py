@@ -171,15 +171,15 @@ def _gpu() -> Iterator[Finding]:
     from ..networks.fast.recorder import PATIENCE
     from ..networks.small import WideResNet
 
-    if not torch.cuda.is_available():
-        found = "There is no GPU, so `fast` runs in float32 without graphs, and `parallel` fills the cores."
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    precision = "bfloat16" if uses_bf16(None, device) else "float32"
+    if device.type == "cpu":
+        found = f"There is no GPU, so `fast` runs in {precision} without graphs, and `parallel` fills the cores."
         yield Finding("note", found)
         return
 
-    device = torch.device("cuda")
     card = torch.cuda.get_device_properties(device)
     cards = f"{torch.cuda.device_count()} x {card.name}, {card.total_memory / 1e9:.0f} GB"
-    precision = "bfloat16" if uses_bf16(None, device) else "float32"
     found = f"`fast` runs in {precision} on {cards}. `parallel` shares a card by its jobs' measured memory."
     yield Finding("ok", found)
 

@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--image_size", type=int, metavar="PIXELS", help="default: 224 for files; arrays keep their size"
     )
+    parser.add_argument("--fast", action="store_true", help="compute in bfloat16, if the GPU or processor has it")
     add_output(parser, "FILE.npz")
     add_reading(parser)
     add_device(parser)
@@ -34,6 +35,7 @@ def run(args: argparse.Namespace) -> None:
             "backbone": args.backbone,
             "backbone_weights": str(args.backbone_weights) if args.backbone_weights else None,
             "image_size": args.image_size,
+            "fast": args.fast,
             "digits_as_images": True,
         }
     )

@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from ..core.prefetch import prefetch
 from ..core.progress import progress, say
 from ..networks.backbones import with_absolute_folder, with_backbone_config
 from ..networks.choice import described_network, make_backbone
+from ..networks.fast.forward import uses_bf16
 from ..settings.declared import Settings
 from ..storage.tensors import read_tensors, write_tensors
 from .domains import Dataset, Domain
@@ -56,6 +57,7 @@ class FrozenBackbone:
         self.digest = digest_of(self.network.state_dict().values())
         self.size = preprocessing.image[1:]
         self.device = device
+        self.bf16 = preprocessing.bf16
         self.network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @torch.no_grad()
@@ -63,7 +65,8 @@ class FrozenBackbone:
         features = []
         for batch in x.split(_BATCH):
             images = self._resized(batch.to(self.device))
-            features.append(self.network(images).cpu())
+            with torch.autocast(self.device.type, torch.bfloat16) if self.bf16 else nullcontext():
+                features.append(self.network(images).float().cpu())
         return torch.cat(features)
 
     def _resized(self, x: Tensor) -> Tensor:
@@ -77,9 +80,11 @@ def write_features(dataset: Dataset, settings: Settings, output: Path, device: t
     """Save the features that `settings.backbone` gives for `dataset`, as an .npz that is itself a dataset.
 
     Finished parts wait in a folder beside `output`, named by their content, so a rerun computes only what is missing.
-    `workers` processes decode the images ahead.
+    `workers` processes decode the images ahead. With `settings.fast`, a device that has bfloat16 computes in that.
     """
-    preprocessing = _preprocessing_for(dataset, settings)
+    preprocessing = replace(_preprocessing_for(dataset, settings), bf16=settings.fast and uses_bf16(None, device))
+    if settings.fast:
+        say("Computing in bfloat16." if preprocessing.bf16 else "This device has no bfloat16, so --fast gains nothing.")
     backbone = FrozenBackbone(preprocessing, device)
     parts_folder = output.with_name(output.name + ".parts")
     resized_to = "" if preprocessing.image == dataset.input_shape else str(preprocessing.image)
@@ -88,7 +93,7 @@ def write_features(dataset: Dataset, settings: Settings, output: Path, device: t
     features = []
     with progress(None, "Features", total=dataset.size, unit="image") as bar:
         for x in prefetch(_read_all, _parts_of(dataset), workers):
-            content = f"{backbone.digest}{digest_of([x])}{resized_to}{published}"
+            content = f"{backbone.digest}{digest_of([x])}{resized_to}{published}{preprocessing.bf16 or ''}"
             name = hashlib.sha256(content.encode()).hexdigest()[:32]
             features.append(_features_of(x, backbone, parts_folder / f"{name}.safetensors"))
             bar.update(len(x))

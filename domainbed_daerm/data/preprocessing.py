@@ -38,6 +38,8 @@ class Preprocessing:
     is_for_images
         False if the features are those of float arrays. Steps that we do not know made these, so no image file can be
         given the same features.
+    bf16
+        Whether the frozen network computed in bfloat16.
     """
 
     image: tuple[int, ...]
@@ -49,6 +51,7 @@ class Preprocessing:
     backbone_config: dict[str, Any] | None = dataclasses.field(default=None, repr=False, hash=False)
     weights_digest: str | None = dataclasses.field(default=None, repr=False)
     is_for_images: bool = dataclasses.field(default=True, repr=False)
+    bf16: bool = dataclasses.field(default=False, repr=False)
 
     @classmethod
     def of(cls, image: tuple[int, ...], settings: Settings) -> "Preprocessing":

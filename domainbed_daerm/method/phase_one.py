@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from ..networks.fast.forward import uses_bf16
 from ..settings.declared import Settings
 from ..storage.cache import cached
 from ..storage.tensors import prefixed, under
@@ -105,6 +106,8 @@ def _cache_key(digests: list[str], embedding: nn.Module, settings: Settings, dev
     are_trained = [parameter.requires_grad for parameter in embedding.parameters()]
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.get_num_threads()
     values = {name: getattr(settings, name) for name in _SETTINGS_OF_PHASE_ONE}
+    if settings.fast:
+        values["bf16"] = uses_bf16(settings.bf16, device)
     buffers = [name for name, _ in embedding.named_buffers()]
 
     parts = [_RECIPE_VERSION, digests, values, layers, buffers, are_trained, torch.__version__, hardware]

@@ -157,7 +157,7 @@ class Settings:
 
     # How our algorithms are run.
     bf16: bool | None = _adaptive(
-        None, "Run the networks in bfloat16. With null, `fast` does that on a GPU that has it."
+        None, "Run the networks in bfloat16. With null, `fast` does that on a GPU or processor that has it."
     )
     torch_compile: bool = _adaptive(False, "Train through torch.compile.")
 

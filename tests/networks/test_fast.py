@@ -340,6 +340,17 @@ def test_bfloat16_is_the_default_from_torch_2_on(monkeypatch, version, expected)
     assert fast.uses_bf16(True, torch.device("cuda"))
 
 
+@pytest.mark.parametrize("has_it", [False, True])
+def test_a_processor_computes_in_bfloat16_only_if_it_has_the_instructions(monkeypatch, has_it):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_it, raising=False)
+    for setting, expected in {None: has_it, False: False}.items():
+        network = fast.accelerate(small(), setting)
+        seen = []
+        network[0].register_forward_hook(lambda *call, seen=seen: seen.append(call[2].dtype))
+        assert network(inputs()).dtype == torch.float32
+        assert seen == [torch.bfloat16 if expected else torch.float32]
+
+
 def test_a_step_has_few_operations_outside_the_graphs_and_damatch_adds_few(graphs):
     """One for each of ResNet-18's 62 parameters, anywhere in a step, would be too many."""
     hparams = {"backbone": "resnet18", "fast": True, "bottleneck_dim": 8}

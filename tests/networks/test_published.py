@@ -132,3 +132,21 @@ def test_mlp_depth_1_is_a_linear_probe_for_domainbeds_algorithms(stock_train, al
     assert "a linear probe" in (run / "out.txt").read_text()
     x = torch.randn(4, 196)
     torch.testing.assert_close(load(run).adapt(x)(x), x @ state["classifier.weight"].T + state["classifier.bias"])
+
+
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_fast_features_take_bfloat16_where_it_is_quicker_and_predicting_does_the_same(
+    daerm, images, tmp_path, monkeypatch, has_bf16
+):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16, raising=False)
+    named, reference = publish("local-dir", tmp_path / "published")
+    flags = ["--backbone", named["backbone"], "--image_size", 32, "--device", "cpu", "--output", tmp_path / "f.npz"]
+    assert ("Computing in bfloat16" in daerm("features", tmp_path / "data", "--fast", *flags)) == has_bf16
+    found = torch.from_numpy(np.load(tmp_path / "f.npz")["x"])
+    exact = reference(pixels_of(images)).detach()
+    assert torch.cosine_similarity(found, exact).min() > 0.999
+    assert torch.allclose(found, exact, atol=1e-4) != has_bf16
+
+    daerm("train", tmp_path / "f.npz", "--algorithm", "ERM", "--steps", 1, "--output_dir", tmp_path / "run")
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: not has_bf16)  # on another machine
+    torch.testing.assert_close(load(tmp_path / "run").preprocess(images[:10]), found[:10], atol=1e-4, rtol=1e-4)

@@ -113,6 +113,12 @@ def test_features_of_version_3_know_their_weights_by_todays_digest():
     np.testing.assert_allclose(features, np.load(V3 / "features.npz")["x"], atol=1e-3, rtol=1e-3)
 
 
+def test_features_say_from_version_4_on_whether_they_were_computed_in_bfloat16():
+    made_by = [read_arrays(folder / "features.npz", Settings(), Reading()).preprocessing for folder in (V3, V4)]
+    assert [each.bf16 for each in made_by] == [False, True]
+    assert dataclasses.replace(made_by[1], bf16=False) == made_by[0]
+
+
 def test_a_comparison_and_provenance_of_version_2_know_their_data_by_todays_digest(daerm, tmp_path):
     folder = shutil.copytree(V3 / "comparison", tmp_path / "comparison")
     flags = ["--algorithms", "ERM", "--n_trials", 1, "--groups", 2, "--steps", 2, "--command_launcher", "local"]

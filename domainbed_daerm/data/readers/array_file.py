@@ -16,7 +16,7 @@ from ..names import numbered, tidy
 from ..preprocessing import Preprocessing
 from .unused import warn_of_unused_sites
 
-FORMAT_VERSION = 3  # of the header that `write_arrays` adds
+FORMAT_VERSION = 4  # of the header that `write_arrays` adds
 SUBJECTS = "daerm_subject"  # An array that is just called `subject` counts only if --columns says so.
 
 # For each role, the names of the arrays that may play it, in the order of preference.
@@ -112,12 +112,12 @@ class ArrayFile:
             return TensorInputs(torch.from_numpy(np.ascontiguousarray(x)), Preprocessing.of(x.shape[1:], settings))
 
         with np.errstate(over="ignore"):  # What overflows becomes infinite, and is reported next.
-            tensor = torch.from_numpy(np.ascontiguousarray(x, dtype=np.float32))
-        is_finite_row = tensor.isfinite().flatten(1).all(1).numpy()
-        if not is_finite_row.all():
-            first = is_finite_row.argmin()
+            x = np.ascontiguousarray(x, dtype=np.float32)
+        is_finite = np.isfinite(x)
+        if not is_finite.all():
+            first = is_finite.argmin() // x[0].size
             raise DaermError(f"{self.origin}: row {first} of `x` holds NaN or infinity. Repair or remove such rows.")
-        return TensorInputs(tensor)
+        return TensorInputs(torch.from_numpy(x))
 
     def check_length(self, role: str, rows: int) -> None:
         """Stop unless the array has as many `rows` as `x`."""

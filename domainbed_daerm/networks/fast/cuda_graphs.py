@@ -54,10 +54,11 @@ def _warm_up(stages: Sequence[Stage], stream: torch.cuda.Stream) -> None:
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     usual_mode = torch.cuda.get_sync_debug_mode()
+    modes: list[int | str] = [usual_mode] * _WARM_UP_PASSES
     try:
         with torch.cuda.stream(stream), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Synchronization debug mode")
-            for mode in [*[usual_mode] * _WARM_UP_PASSES, "error"]:
+            for mode in [*modes, "error"]:
                 torch.cuda.set_sync_debug_mode(mode)
                 for stage in stages:
                     stage()

@@ -17,12 +17,17 @@ def uses_bf16(wanted: bool | None, device: torch.device) -> bool:
     """Whether to compute in bfloat16 on `device`. `wanted` is the setting `bf16`, where None asks for the faster."""
     if wanted is not None:
         return wanted
-    if device.type != "cuda":
-        return False
-    card_has_it = torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type == "cpu":
+        return _processor_has_bf16()
+    card_has_it = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
     # Before torch 2.0, convolutions in bfloat16 do not reach cuDNN by default.
     torch_has_it = int(torch.__version__.split(".")[0]) >= 2
     return card_has_it and torch_has_it
+
+
+def _processor_has_bf16() -> bool:
+    """Without such instructions, bfloat16 is slower than float32. An old torch cannot tell."""
+    return hasattr(torch.cpu, "_is_avx512_bf16_supported") and torch.cpu._is_avx512_bf16_supported()
 
 
 def accelerate(backbone: nn.Module, bf16: bool | None) -> nn.Module:
