@@ -1,46 +1,27 @@
 """Speed and memory without `fast`, as ratios to stock DomainBed in the same run. Use a quiet machine."""
 
-import argparse
 import functools
 import itertools
 import multiprocessing
-import os
 import resource
 import statistics
 import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from common import command, hardware, use_domainbed
+from ratios import DEVICE, Row, compared, print_rows, side_by_side
 from torch import Tensor
 
 from domainbed_daerm import ERM, DAMatch, coral_penalty, mmd_penalty
 from domainbed_daerm.data.feeding.support import Support
 from domainbed_daerm.networks.backbones import without_weights
-from domainbed_daerm.report.rendering import render
-from domainbed_daerm.report.tables import Table
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PENALTIES = {"CORAL": coral_penalty, "MMD": mmd_penalty}
 FEATURE_WIDTH = 1024
-SWEEP_JOBS = 24  # two algorithms on the 12 domains of RotatedDigits
 
 Penalty = Callable[[list[Tensor]], Tensor]
-
-
-class Row(NamedTuple):
-    """A line of the table."""
-
-    work: str
-    ours: str
-    stock: str
-    ratio: str
-    target: str
 
 
 class Size(NamedTuple):
@@ -54,28 +35,6 @@ class Size(NamedTuple):
 
 PACS_STEP = Size(domains=3, rows=32, repeats=50, targets={"CORAL": 10, "MMD": 2.5})
 LARGE_STEP = Size(domains=40, rows=80, repeats=3, targets={"CORAL": 100, "MMD": 8})
-
-
-def seconds(work: Callable[[], object]) -> float:
-    """On a CPU this is the time of the one thread that torch is given, which other programs disturb least."""
-    clock = time.perf_counter if DEVICE == "cuda" else time.process_time
-    began = clock()
-    work()
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
-    return clock() - began
-
-
-def side_by_side(ours: Callable[[], object], stock: Callable[[], object], repeats: int) -> tuple[float, float]:
-    """The median seconds of each, after one call to warm up. They take turns, so that any drift hits both."""
-    turns = [(seconds(ours), seconds(stock)) for _ in range(repeats + 1)]
-    our_times, stock_times = zip(*turns[1:])
-    return statistics.median(our_times), statistics.median(stock_times)
-
-
-def compared(work: str, ours: float, stock: float, target: float) -> Row:
-    """The row for two times in seconds."""
-    return Row(work, f"{ours:.3g} s", f"{stock:.3g} s", f"{stock / ours:.2f}x", f"{target}x")
 
 
 def startup() -> Iterator[Row]:
@@ -151,53 +110,5 @@ def prediction() -> Iterator[Row]:
     yield compared("DAMatch's prediction against ERM's, ResNet-18", *side_by_side(*calls, repeats=15), target=0.98)
 
 
-def launchers() -> Iterator[Row]:
-    """A sweep of short jobs, by the clock on the wall."""
-    work = f"{SWEEP_JOBS} short jobs, parallel against local"
-    yield compared(work, _sweep_seconds("parallel"), _sweep_seconds("local"), target=3)
-
-
-def _sweep_seconds(launcher: str) -> float:
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch, "sweep")
-        words = command(
-            "domainbed.scripts.sweep",
-            "launch",
-            datasets="RotatedDigits",
-            algorithms=["ERM", "DAERM"],
-            n_hparams=1,
-            n_trials=1,
-            steps=101,
-            single_test_envs=True,
-            skip_confirmation=True,
-            data_dir="unused",
-            output_dir=folder,
-            command_launcher=launcher,
-        )
-        environment = os.environ | {"DAERM_HOME": scratch, "DAERM_CACHE": "0"}
-        began = time.perf_counter()
-        result = subprocess.run(words, env=environment, capture_output=True, text=True)
-        taken = time.perf_counter() - began
-        if len(list(folder.glob("*/done"))) != SWEEP_JOBS:
-            sys.exit(f"Some jobs of the {launcher} sweep failed:\n{result.stderr[-2000:]}")
-    return taken
-
-
-def main() -> None:
-    """Print the table."""
-    parts = {part.__name__: part for part in (startup, penalties, prediction, launchers)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
-    args = parser.parse_args()
-    use_domainbed()
-    torch.set_num_threads(1)
-    rows = []
-    for name in args.only:
-        for row in parts[name]():
-            print("  ".join(row), file=sys.stderr, flush=True)
-            rows.append(list(row))
-    print(render([Table(hardware(), ["Work", "Ours", "Stock", "Times as fast", "Target"], rows)], "markdown"))
-
-
 if __name__ == "__main__":
-    main()
+    print_rows(__doc__, [startup, penalties, prediction])
