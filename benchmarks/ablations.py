@@ -93,9 +93,9 @@ def job_for(point: Point, trial: int, collection: Collection, args: argparse.Nam
     run = args.output_dir / label / "-".join([name, *(f"{key}={value}" for key, value in settings.items())])
     first_test = recipe.domains + recipe.held_out[0]
     return Job(
-        str(data),
-        str(run),
-        name,
+        data=str(data),
+        output_dir=str(run),
+        algorithm=name,
         val_envs=[*map("index:{}".format, range(recipe.domains, first_test))],
         test_envs=[*map("index:{}".format, range(first_test, first_test + recipe.held_out[1]))],
         steps=args.steps,

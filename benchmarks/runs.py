@@ -8,7 +8,7 @@ import pandas as pd
 from domainbed_daerm.report.records import read_run
 from domainbed_daerm.report.tables import Score
 from domainbed_daerm.settings.job import Job
-from domainbed_daerm.training.pool import train_all
+from domainbed_daerm.training.runs import train_all
 
 
 def train_missing(jobs: list[Job]) -> None:

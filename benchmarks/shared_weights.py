@@ -30,17 +30,17 @@ from domainbed_daerm.adapters.objective import (
     unadapted_weights,
 )
 from domainbed_daerm.adapters.terms import GATES, TERMS, strengths
+from domainbed_daerm.algorithm.first_phase import Driver
 from domainbed_daerm.core.processes import usable_cores
 from domainbed_daerm.core.progress import progress
 from domainbed_daerm.data import in_memory
 from domainbed_daerm.data.feeding.feed import Feed
-from domainbed_daerm.method.driver import Driver
-from domainbed_daerm.method.rehearsing import rehearse
 from domainbed_daerm.settings.declared import Settings
-from domainbed_daerm.settings.job import Job
+from domainbed_daerm.settings.job import Training
 from domainbed_daerm.settings.reading import Reading
 from domainbed_daerm.storage.atomic import replacing, write_text
 from domainbed_daerm.training.preparation import prepare_on
+from domainbed_daerm.variants.rehearsing import rehearse
 
 # For each number of views, the algorithms and the value of `calibrate` that are rehearsed. One view is what images and
 # users' own modules get, and on vectors it takes `classes`.
@@ -71,7 +71,7 @@ def _rehearse(file: Path, algorithm: str, calibrate: str) -> list[Rehearsal]:
     sites = Sites.read(file)
     sites = sites.filled_from(np.ones(len(sites.y), dtype=bool))
     dataset, _ = in_memory.labelled(sites.x, sites.y, sites.site, Settings(), Reading(allow_suspect=True))
-    job = Job(data=file.stem, output_dir="", algorithm=algorithm, hparams={"calibrate": calibrate})
+    job = Training(algorithm=algorithm, hparams={"calibrate": calibrate})
     prepared = prepare_on(dataset, job)
     domains = prepared.dataset.domains
     driver = Driver(

@@ -31,16 +31,17 @@ if TYPE_CHECKING:
     from .adapters.any_module import adapt
     from .adapters.base import Adapter
     from .adapters.registry import register_adapter
+    from .algorithm.registry import register_algorithm
     from .comparing import compare
     from .core.errors import DaermError
     from .estimator import DAClassifier
-    from .method.algorithms import DACORAL, DAERM, DAMMD, ERM, DAControl, DAERMPlus, DAMatch, register_algorithm
-    from .method.penalties.coral import coral_penalty
-    from .method.penalties.mmd import mmd_penalty
     from .model import load
+    from .paper.penalties import coral_penalty, mmd_penalty
     from .plugin.registration import register
     from .settings.validation import Setting
     from .training.fitting import fit
+    from .variants.daerm import DACORAL, DAERM, DAMMD, DAControl, DAERMPlus, DAMatch
+    from .variants.erm import ERM
 
 # The module of each name that is not an algorithm's.
 _HOMES = {
@@ -50,10 +51,10 @@ _HOMES = {
     "Setting": ".settings.validation",
     "adapt": ".adapters.any_module",
     "compare": ".comparing",
-    "coral_penalty": ".method.penalties.coral",
+    "coral_penalty": ".paper.penalties",
     "fit": ".training.fitting",
     "load": ".model",
-    "mmd_penalty": ".method.penalties.mmd",
+    "mmd_penalty": ".paper.penalties",
     "register": ".plugin.registration",
     "register_adapter": ".adapters.registry",
 }
@@ -63,5 +64,5 @@ def __getattr__(name: str) -> Any:
     # Names are imported at their first use, so that `daerm --help` does not wait for torch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = import_module(_HOMES.get(name, ".method.algorithms"), __name__)
+    home = import_module(_HOMES.get(name, ".variants"), __name__)
     return getattr(home, name)

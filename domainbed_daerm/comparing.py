@@ -17,8 +17,8 @@ from .settings.job import RECOMMENDED
 from .settings.metrics import METRICS
 from .training.fitting import called_from_python, job_and_data
 from .training.holding_out import BASELINE, Fold, Plan
-from .training.journal import Record
-from .training.loop import train_in_memory
+from .training.journal import Journal, Record
+from .training.loop import Loop
 from .training.peers import peer_record
 from .training.preparation import prepare_on
 
@@ -91,7 +91,7 @@ def compare(
         raise DaermError(f"n_trials must be 1 or more, not {n_trials}.")
     algorithms = [algorithms] if isinstance(algorithms, str) else algorithms
     given = {"algorithm": [BASELINE, *algorithms][-1], "steps": steps, "hparams": hparams or {}, **options}
-    with called_from_python("compare", quiet):
+    with called_from_python(quiet):
         job, dataset, _ = job_and_data(x, y, domains, subjects, given, quiet)
         plan = Plan.of(dataset, job, algorithms, peers, n_trials, groups)
         runs = [run for fold in progress(plan.folds(), "Comparing") for run in _runs_of(plan, fold)]
@@ -112,7 +112,7 @@ def _runs_of(plan: Plan, fold: Fold) -> Iterator[Run]:
     for algorithm in plan.algorithms:
         prepared = prepare_on(plan.dataset, dataclasses.replace(fold.job, algorithm=algorithm))
         with progress_hidden(True):
-            _, log = train_in_memory(prepared)
+            log = Loop(prepared, Journal(), quiet=True).run()
         yield run_of(log.records)
         if algorithm == BASELINE:
             yield from (run_of([peer_record(peer, prepared)]) for peer in plan.peers)

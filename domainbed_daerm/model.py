@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from .adapters.screening import junk_warning
 from .adapters.site import SiteInputs
+from .algorithm.predicting import Predictor
+from .algorithm.registry import find_algorithm
 from .core.devices import device_of, usual_modes
 from .core.errors import DaermError, warn
 from .core.seeding import seeded
@@ -30,12 +32,10 @@ from .evaluation.findings import Findings
 from .evaluation.predicting import Predictions, Site, predictions_for
 from .evaluation.preparing import SitePreparer
 from .evaluation.site_model import SiteModel
-from .method.algorithms.erm import ERM
-from .method.algorithms.registry import find_algorithm
-from .method.predictor import Predictor
 from .networks.backbones import without_weights
 from .settings.declared import DECLARED, LOOP, names_in
 from .storage.models import StoredModel, predicting_part, read_model, write_model
+from .variants.erm import ERM
 
 # A stored model has its averaged weights as its only ones, and predicts in full precision.
 _FOR_PREDICTING = {"bf16": False, "fast": False, "proto_redraw": 0, "weight_average": False}

@@ -3,13 +3,14 @@
 import argparse
 import io
 import os
+import shlex
 import sys
 import warnings
 from collections.abc import Sequence
 from types import ModuleType
 
 from .. import __version__
-from ..core.errors import DaermError, explaining_lack_of_memory
+from ..core.errors import DaermError, explaining_lack_of_memory, option_spelling
 from ..core.processes import reuse_freed_memory
 from . import (
     cache,
@@ -76,6 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     reuse_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks must not stop the work
+    spelling = option_spelling.set(_as_flag)
     try:
         with warnings.catch_warnings(), explaining_lack_of_memory():
             warnings.showwarning = _show_warning
@@ -90,6 +92,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
         return _INTERRUPTED
+    finally:
+        option_spelling.reset(spelling)
+
+
+def _as_flag(name: str, value: object) -> str:
+    return f"--{name}" if value is None or value is True else f"--{name} {shlex.quote(str(value))}"
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:

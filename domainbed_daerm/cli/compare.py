@@ -39,7 +39,8 @@ def run(args: argparse.Namespace) -> None:
     from ..training.preparation import open_for_job
 
     job = _shared_job(args)
-    comparison = Comparison(Plan.of(open_for_job(job), job, args.algorithms, args.peers, args.n_trials, args.groups))
+    plan = Plan.of(open_for_job(job), job, args.algorithms, args.peers, args.n_trials, args.groups)
+    comparison = Comparison(plan, args.output_dir)
     comparison.claim_folder(args.overwrite)
     comparison.run(args.command_launcher)
 

@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
     from ..report.selection import TRAINING_DOMAIN, select
     from ..report.sweep import read_sweep
     from ..report.verdict import summary_tables
-    from ..training.pool import train_all
+    from ..training.runs import train_all
 
     folder = args.output_dir
     jobs = _jobs(folder, args.steps)
@@ -50,13 +50,22 @@ def _jobs(folder: Path, steps: int | None) -> list[Job]:
     for algorithm in (RECOMMENDED, "ERM"):
         for env, angle in enumerate(digits.ANGLES):
             output_dir = str(folder / f"{algorithm}-{angle}")
-            jobs.append(Job(digits.NAME, output_dir, algorithm, test_envs=[f"index:{env}"], steps=steps, seed=env))
+            jobs.append(
+                Job(
+                    data=digits.NAME,
+                    output_dir=output_dir,
+                    algorithm=algorithm,
+                    test_envs=[f"index:{env}"],
+                    steps=steps,
+                    seed=env,
+                )
+            )
     return jobs
 
 
 def _map_of_prototypes(run: Path, output: Path) -> Path:
+    from ..algorithm.predicting import Prototype
     from ..data.builders.digits import rotated_digits
-    from ..method.prototypes import Prototype
     from ..model import load
     from ..report.plots import plot_prototypes
     from ..settings.declared import Settings

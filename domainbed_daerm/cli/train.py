@@ -45,6 +45,9 @@ def run(args: argparse.Namespace) -> None:
     """Train, and say which step was selected."""
     options = _options(args)
     job = Job.read(options)
+    for name, flag in (("data", "DATA"), ("output_dir", "--output_dir")):
+        if not options.get(name):
+            raise DaermError(f"{flag} is missing. Give it on the command line, or as `{name}` in the config file.")
 
     from ..training.outcome import outcome_in_words
     from ..training.runs import train

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .errors import DaermError
+from .errors import DaermError, option
 
 _ALIGNMENT = 64  # bytes; a tensor that starts at a multiple of this can have any type
 
@@ -21,7 +21,9 @@ def choose_device(name: str | None) -> torch.device:
     number = int(os.environ.get("LOCAL_RANK", 0))
     count = torch.cuda.device_count()
     if number >= count:
-        raise DaermError(f"There is no GPU {number}, of {count} that torch sees. Use fewer processes, or --device cpu.")
+        raise DaermError(
+            f"There is no GPU {number}, of {count} that torch sees. Use fewer processes, or {option('device', 'cpu')}."
+        )
     torch.cuda.set_device(number)
     return torch.device("cuda", number)
 

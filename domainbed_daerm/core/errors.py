@@ -3,8 +3,9 @@
 import difflib
 import re
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 _MOST_CHOICES = 100
 LESS_MEMORY = "Lower batch_size, proto_batch_size or image_size, or in `daerm train` set domains_per_step."
@@ -34,6 +35,25 @@ class DaermError(ValueError):
 def warn(message: str) -> None:
     """Issue a warning that points at whoever called the calling function."""
     warnings.warn(message, stacklevel=3)
+
+
+def _as_keyword(name: str, value: object) -> str:
+    return f"`{name}`" if value is None else f"{name}={value!r}"
+
+
+# How the interface that is in use writes an option. The command line sets its own way.
+option_spelling: ContextVar[Callable[[str, object], str]] = ContextVar("option_spelling", default=_as_keyword)
+
+
+def option(name: str, value: object = None) -> str:
+    """An option, with or without a value, as a message should name it to this user."""
+    return option_spelling.get()(name, value)
+
+
+def refuse_later_version(version: int, newest: int, what: object) -> None:
+    """Stop if something stored, which a message calls `what`, has a format that this release does not know."""
+    if version > newest:
+        raise DaermError(f"{what} has a format version from a later release. Upgrade domainbed-daerm.")
 
 
 def choices_hint(word: str, valid: Iterable[str]) -> str:

@@ -8,14 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-_silenced = False
 _is_hidden = ContextVar("is_hidden", default=False)
-
-
-def silence_progress() -> None:
-    """Hide all of this process's bars from now on. That suits a process whose parent shows the progress."""
-    global _silenced
-    _silenced = True
 
 
 @contextmanager
@@ -49,7 +42,7 @@ def progress(items: Iterable[Any] | None, label: str, *, show: bool = True, **op
         items,
         desc=label,
         miniters=1,  # or after a quick stretch, as when work resumes, tqdm would wait for as many items again
-        disable=_silenced or _is_hidden.get() or not show,
+        disable=_is_hidden.get() or not show,
         mininterval=seconds_between_redraws,
         maxinterval=60,
         delay=min(seconds_between_redraws, 2),

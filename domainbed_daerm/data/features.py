@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from ..core.errors import DaermError, warn
+from ..core.errors import DaermError, option, warn
 from ..core.prefetch import prefetch
 from ..core.progress import progress, say
 from ..networks.backbones import with_absolute_folder, with_backbone_config
@@ -84,7 +84,11 @@ def write_features(dataset: Dataset, settings: Settings, output: Path, device: t
     """
     preprocessing = replace(_preprocessing_for(dataset, settings), bf16=settings.fast and uses_bf16(None, device))
     if settings.fast:
-        say("Computing in bfloat16." if preprocessing.bf16 else "This device has no bfloat16, so --fast gains nothing.")
+        say(
+            "Computing in bfloat16."
+            if preprocessing.bf16
+            else f"This device has no bfloat16, so {option('fast', True)} gains nothing."
+        )
     backbone = FrozenBackbone(preprocessing, device)
     parts_folder = output.with_name(output.name + ".parts")
     resized_to = "" if preprocessing.image == dataset.input_shape else str(preprocessing.image)

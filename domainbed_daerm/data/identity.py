@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..core.errors import DaermError
+from ..core.errors import DaermError, option
 from ..networks.backbones import weights_sources, with_backbone_config
 from ..networks.pretrained.checkpoints import Checkpoint, file_and_place
 from ..settings.declared import Settings
@@ -43,7 +43,8 @@ def refuse_other_data(digest: str | None, digest_of_run: str | None, source: str
     """Stop if a finished run's splits are to be drawn again, from other data than it had."""
     if differ(digest, digest_of_run):
         raise DaermError(
-            f"{source} is not the data of this run: its inputs, labels or splits differ. Give that data with --data, "
+            f"{source} is not the data of this run: its inputs, labels or splits differ. "
+            f"Give that data with {option('data')}, "
             "or score the model on this with `daerm evaluate`."
         )
 
@@ -121,7 +122,7 @@ def features_mismatch(given: Preprocessing | None, expected: Preprocessing | Non
     if (given.image, given.normalised) != (expected.image, expected.normalised):
         return (
             f"These are features of {_images_in_words(given)}, and the model was trained on those of "
-            f"{_images_in_words(expected)}. See --image_size of `daerm features`."
+            f"{_images_in_words(expected)}. See {option('image_size')} of `daerm features`."
         )
     return None
 

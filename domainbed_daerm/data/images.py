@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
-from ..core.errors import DaermError, listed
+from ..core.errors import DaermError, listed, option
 from ..core.progress import note, progress
 
 MAX_PIXELS = 80_000_000
@@ -98,7 +98,7 @@ def unreadable(paths: Sequence[str], skip: bool) -> list[str]:
     if not skip:
         raise DaermError(
             f"{len(faults)} of {len(paths)} images cannot be read:{listed(messages)}\n"
-            "Repair or remove them, or pass --skip_unreadable."
+            f"Repair or remove them, or pass {option('skip_unreadable', True)}."
         )
     note(f"Skipping {len(faults)} unreadable images:{listed(messages, limit=len(messages))}")
     return list(faults)

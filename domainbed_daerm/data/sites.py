@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..core.errors import DaermError, few
+from ..core.errors import DaermError, few, option
 from ..core.progress import note
 from ..settings.declared import Settings
 from ..settings.reading import LEVELS, Reading, levels_of
@@ -96,12 +96,17 @@ def open_unlabelled(
         refuse_other_format(source)
         is_table = True
     if keep and not is_table:
-        raise DaermError(f"--keep is for the columns of a table or manifest, and {source} is neither. Leave it out.")
+        raise DaermError(
+            f"{option('keep')} is for the columns of a table or manifest, and {source} is neither. Leave it out."
+        )
     if (layout and (is_table or not source.is_dir())) or (reading.columns and not is_table and not is_arrays):
-        raise DaermError(f"--layout is for a folder, and --columns for a manifest or arrays. Check them and {source}.")
+        raise DaermError(
+            f"{option('layout')} is for a folder, and {option('columns')} for a manifest or arrays. "
+            f"Check them and {source}."
+        )
 
     if reading.root and not is_table:  # This is no error, since the same flags serve the inputs and their support.
-        note(f"--root is for a manifest, so it does not apply to {source}.")
+        note(f"{option('root')} is for a manifest, so it does not apply to {source}.")
 
     if is_arrays:
         inputs, sites, made_by = read_unlabelled(source, settings, shape, reading)
@@ -164,12 +169,14 @@ def _readable(images: Unlabelled, source: Path, reading: Reading, skip: bool) ->
 def _sites_in(root: Path, paths: list[str], layout: str) -> list[str]:
     levels = levels_of(layout)
     if levels.count("domain") != 1 or not set(levels) <= set(LEVELS):
-        raise DaermError(f"Cannot use --layout {layout!r}. Name the sites' level once, as in 'domain' or '*/domain'.")
+        raise DaermError(
+            f"Cannot use {option('layout', layout)}. Name the sites' level once, as in 'domain' or '*/domain'."
+        )
     depth = levels.index("domain")
     folders = [Path(path).parent.relative_to(root).parts for path in paths]
     strays = [path for path, folder in zip(paths, folders) if len(folder) <= depth]
     if strays:
-        raise DaermError(f"{few(strays)} lie in no site's folder. Move them, or change --layout.")
+        raise DaermError(f"{few(strays)} lie in no site's folder. Move them, or change {option('layout')}.")
     return [tidy(folder[depth]) for folder in folders]
 
 

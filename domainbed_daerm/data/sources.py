@@ -5,9 +5,9 @@ import glob
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..core.errors import DaermError
+from ..core.errors import DaermError, option
 from ..core.progress import note
-from ..core.ranks import ALONE, Ranks
+from ..core.ranks import current_ranks
 from ..settings.declared import Settings
 from ..settings.reading import Reading
 from ..storage import catalog
@@ -41,8 +41,6 @@ class Checking:
         Leave out the images that cannot be decoded, and do not stop.
     whole
         Decode every image. Otherwise, past FULL_CHECK_LIMIT, only a sample is decoded.
-    ranks
-        The processes that open the data. The first of them does the checking.
     show
         Gives the text that is printed about the data. None prints nothing.
     is_stored_next
@@ -57,7 +55,6 @@ class Checking:
 
     skip_unreadable: bool = False
     whole: bool = True
-    ranks: Ranks = ALONE
     show: Callable[[Dataset], str] | None = summary
     is_stored_next: bool = False
     is_for_scoring: bool = False
@@ -87,10 +84,10 @@ def check(dataset: Dataset, settings: Settings, checking: Checking) -> None:
             return list(findings(dataset, is_for_scoring=True))
         return [*findings(dataset), *array_findings(dataset, settings)]
 
-    is_first_process = checking.ranks.rank == 0
+    is_first_process = current_ranks().is_first
     if is_first_process and checking.show:
         print(checking.show(dataset), flush=True)
-    found = checking.ranks.on_first(all_findings)
+    found = current_ranks().on_first(all_findings)
     if not is_first_process:  # Every process must stop, but one is enough to warn.
         found = [finding for finding in found if finding.stops]
     act_on(found, dataset.reading)
@@ -205,20 +202,24 @@ def refuse_options_of_other_forms(path: Path, reading: Reading) -> None:
     is_folder = _is_image_folder(path)
     if is_folder or path.suffix.lower() == ".npz":
         if reading.root:
-            raise DaermError(f"--root is for the paths in a manifest or list, and {path} is neither. Leave it out.")
+            raise DaermError(
+                f"{option('root')} is for the paths in a manifest or list, and {path} is neither. Leave it out."
+            )
         _refuse_options_of_features(path, reading)
     options_for_files = reading.columns or reading.encoding
     misplaced = options_for_files if is_folder else reading.layout
     if misplaced:
         raise DaermError(
-            f"--layout is for a folder, and --columns and --encoding are for a file. Check them and {path}."
+            f"{option('layout')} is for a folder, and {option('columns')} and {option('encoding')} are for a file. "
+            f"Check them and {path}."
         )
 
 
 def _refuse_options_of_features(path: Path, reading: Reading) -> None:
     if reading.drop or reading.na_values:
         raise DaermError(
-            f"{'--drop' if reading.drop else '--na_values'} is for a table of features, and {path} is not read as one. "
+            f"{option('drop' if reading.drop else 'na_values')} is for a table of features, "
+            f"and {path} is not read as one. "
             "Leave it out. If a table has a column such as `file` that names no images, drop that."
         )
 
@@ -237,8 +238,8 @@ def _unreadable(paths: Sequence[str], checking: Checking, is_sampled: bool) -> l
     if is_sampled:
         note(
             f"Checking {_SAMPLE} of {len(paths)} images; an unreadable one among the rest will stop the run "
-            "when it is met. Pass --check_all_images to check them all first."
+            f"when it is met. Pass {option('check_all_images', True)} to check them all first."
         )
         paths = even_sample(paths, _SAMPLE)[:_SAMPLE]
     distinct = list(dict.fromkeys(paths))
-    return checking.ranks.on_first(lambda: unreadable(distinct, checking.skip_unreadable))
+    return current_ranks().on_first(lambda: unreadable(distinct, checking.skip_unreadable))

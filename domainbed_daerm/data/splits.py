@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..core.errors import DaermError, choices_hint, few
+from ..core.errors import DaermError, choices_hint, few, option
 from ..core.progress import note
 from ..core.seeding import seed_of
 from .domains import Dataset, Domain
@@ -15,7 +15,6 @@ from .names import TEST, TRAIN, VAL, spelt_as_in, tidy
 
 HOLDOUT = 0.2
 _MOST_NAMED = 10
-_FIX_FOR_SMALL = "Check what names the domains, add inputs, change --holdout_fraction, or pass --skip_small_domains."
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class Splits:
             if len(in_rows) == 0 or len(out_rows) == 0:
                 small.append(domain)
         if small:
-            raise DaermError(f"{too_small(small)} {_FIX_FOR_SMALL}")
+            raise DaermError(f"{too_small(small)} {_fix_for_small()}")
 
         train = [env for env, role in enumerate(roles) if role == TRAIN]
         tests = {}
@@ -88,7 +87,8 @@ def _refuse_unfit_roles(dataset: Dataset, roles: list[int]) -> None:
     if unfit:
         raise DaermError(
             f"The domains {few(unfit, 50)} have no rows for their role: only train rows are trained on, and test "
-            "rows never select a model. Hold them out with --test_envs, or those of val rows with --val_envs."
+            f"rows never select a model. Hold them out with {option('test_envs')}, "
+            f"or those of val rows with {option('val_envs')}."
         )
 
 
@@ -101,7 +101,7 @@ def held_out(domain: Domain, fraction: float, env: int) -> tuple[Domain, Domain]
     """The part of a domain that is scored, and its support, as for the test domain `env` in trial 0."""
     scored_rows, support_rows = _in_and_out_rows(domain, TEST, fraction, trial_seed=0, env=env)
     if len(scored_rows) == 0 or len(support_rows) == 0:
-        raise DaermError(f"{too_small([domain])} {_FIX_FOR_SMALL}")
+        raise DaermError(f"{too_small([domain])} {_fix_for_small()}")
     return domain.take(scored_rows), domain.take(support_rows)
 
 
@@ -239,3 +239,10 @@ def balanced_chances(labels: np.ndarray) -> np.ndarray:
     class_sizes = np.bincount(first_labels)
     weights = 1 / class_sizes[first_labels]
     return weights / weights.sum()
+
+
+def _fix_for_small() -> str:
+    return (
+        f"Check what names the domains, add inputs, change {option('holdout_fraction')}, "
+        f"or pass {option('skip_small_domains', True)}."
+    )

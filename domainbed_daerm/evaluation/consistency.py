@@ -8,14 +8,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ..algorithm.predicting import BoundNetwork, Predictor
 from ..core.devices import device_of
 from ..core.errors import DaermError
 from ..core.progress import progress
 from ..data.feeding.feed import Feed
 from ..data.feeding.support import Frozen, Support
 from ..data.inputs import BATCH, Inputs
-from ..method.algorithms.base import Algorithm
-from ..method.predictor import BoundNetwork, Predictor
+from ..variants.erm import ERM
 from .scoring import LabelledBatches, Predict, Site, score_site
 
 POINTS = (1, 2, 5, 10, 20, 50, 100, 250, 500, 1000, 2000)
@@ -47,7 +47,7 @@ class Sample(Support):
 
 
 @torch.no_grad()
-def consistency(algorithm: Algorithm, domains: list[HeldOut], repeats: int) -> pd.DataFrame:
+def consistency(algorithm: ERM, domains: list[HeldOut], repeats: int) -> pd.DataFrame:
     """Score each domain with `repeats` random supports of each size.
 
     Returns
@@ -72,7 +72,7 @@ def consistency(algorithm: Algorithm, domains: list[HeldOut], repeats: int) -> p
 
 
 class _Experiment:
-    def __init__(self, algorithm: Algorithm, domain: HeldOut) -> None:
+    def __init__(self, algorithm: ERM, domain: HeldOut) -> None:
         self.algorithm = algorithm
         self.device = device_of(algorithm.network)
         is_calibrated = algorithm.settings.calibrate != "none"
@@ -108,7 +108,7 @@ class _Experiment:
         return lambda features: bound.network.after_backbone(features, bound.prototype)[1]
 
 
-def _has_same_backbone(adapted: Predict, algorithm: Algorithm) -> bool:
+def _has_same_backbone(adapted: Predict, algorithm: ERM) -> bool:
     """Whether the inputs go straight into a backbone that has the very tensors of the trained one."""
     if not isinstance(adapted, Predictor) or not isinstance(adapted.module, BoundNetwork):
         return False

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..adapters.screening import Screened
 from ..adapters.site import SiteInputs
-from ..method.algorithms.erm import ERM
-from ..method.encoder import DomainEncoder
-from ..method.predictor import Predictor
+from ..algorithm.predicting import Predictor
+from ..variants.encoder import DomainEncoder
+from ..variants.erm import ERM
 from .scoring import Predict
 
 _PICTURE_BATCHES = 2  # of a support of pictures, only these are classified, since that is slow

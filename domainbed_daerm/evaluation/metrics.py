@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.ranks import Ranks
+from ..core.ranks import current_ranks
 
 _TOP = 5
 
@@ -54,8 +54,9 @@ class Scores:
         if self.keeps_probabilities:
             self._kept.append(torch.stack([_log_odds(log_probabilities, self.classes), is_label.float()], 1).cpu())
 
-    def combine(self, ranks: Ranks) -> None:
+    def combine(self) -> None:
         """Add the rows that the other processes have tallied. Every process must call this, after its last batch."""
+        ranks = current_ranks()
         self._totals = ranks.total(self._totals).cpu()
         self._by_class = ranks.total(self._by_class).cpu()
         if self.keeps_probabilities:

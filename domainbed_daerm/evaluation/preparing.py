@@ -13,7 +13,7 @@ from ..data.domains import Domain
 from ..data.feeding.support import Support
 from ..data.inputs import Inputs
 from ..data.intake import Intake
-from ..method.algorithms.erm import ERM
+from ..variants.erm import ERM
 
 _SCREENED_VALUES = 2_000_000
 _MOST_LABELS = 2000  # with more, it is better to train again

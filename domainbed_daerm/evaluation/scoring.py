@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.ranks import ALONE, Ranks
 from ..data.domains import Domain
 from ..data.feeding.support import Support
 from ..data.inputs import BATCH
@@ -35,7 +34,6 @@ def score_site(
     classes: int,
     *,
     with_auroc: bool = False,
-    ranks: Ranks = ALONE,
 ) -> dict[Name, dict[str, Scores]]:
     """Adapt each method to the site's support once, and score it on each of the site's splits.
 
@@ -48,8 +46,6 @@ def score_site(
         The number of classes in the data.
     with_auroc : bool
         Whether the scores are to have `auroc`, for which they keep every row's probabilities.
-    ranks : Ranks
-        The processes among which the splits' batches have been shared out.
 
     Returns
     -------
@@ -63,7 +59,7 @@ def score_site(
             for name, predict in predictors.items():
                 scores[name][split].add(predict(x), labels)
         for name in methods:
-            scores[name][split].combine(ranks)
+            scores[name][split].combine()
     return scores
 
 

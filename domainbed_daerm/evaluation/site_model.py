@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..algorithm.predicting import Prototype
 from ..core.devices import device_of, usual_modes
 from ..core.errors import DaermError, warn
 from ..data.inputs import TensorInputs
 from ..data.intake import Intake
 from ..data.sites import Unlabelled
-from ..method.prototypes import Prototype
 from ..settings.declared import Settings
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import msgspec
 
+from ..algorithm.registry import registered
 from ..core.errors import DaermError
 from ..core.processes import usable_cores, usable_memory
-from ..method.algorithms.registry import registered
 from .cards import Cards
 from .failures import JobsFailed, how_to_go_on, report_failures
 from .gpus import gpus_here

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from ..core.devices import device_of
 from ..core.errors import DaermError
-from ..core.ranks import Ranks
+from ..core.ranks import current_ranks
 from ..settings.declared import Settings
 
 
@@ -27,8 +27,6 @@ class Stepper:
     lr, weight_decay : float
     shrinkage : float
         Each step takes this share of each weight away, times the learning rate (Loshchilov and Hutter, 2019).
-    ranks : Ranks
-        The processes that share each step.
     total_steps : int or None
         The length of the schedule. Without it, the learning rate is constant.
     added : iterable of Parameter
@@ -45,7 +43,6 @@ class Stepper:
         lr: float,
         weight_decay: float,
         shrinkage: float = 0.0,
-        ranks: Ranks,
         total_steps: int | None,
         added: Iterable[nn.Parameter] = (),
         own_optimizers: Sequence[Optimizer] = (),
@@ -65,7 +62,7 @@ class Stepper:
         self.parameters = [parameter for parameter in (*module.parameters(), *unclaimed) if parameter.requires_grad]
         self.optimizer = _make_optimizer(self.parameters, settings, lr, weight_decay, self.device)
 
-        self._run: Callable[..., Any] = ranks.synchronised(module)
+        self._run: Callable[..., Any] = current_ranks().synchronised(module)
         if settings.torch_compile:
             if not hasattr(torch, "compile"):
                 raise DaermError("torch_compile needs torch 2.0 or later. Upgrade torch, or turn the setting off.")

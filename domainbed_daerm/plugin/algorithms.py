@@ -4,9 +4,9 @@ import functools
 from types import ModuleType
 from typing import Any
 
+from ..algorithm import registry
+from ..algorithm.base import Algorithm
 from ..core.errors import DaermError
-from ..method.algorithms import registry
-from ..method.algorithms.base import Algorithm
 from .bridged import Bridged
 from .provenance import note_provenance
 from .stock import as_the_job_asks
@@ -28,7 +28,7 @@ def extend(module: ModuleType) -> None:
     def is_taken(name: str) -> bool:
         return name in stock_members and not _is_ours(stock_members[name])
 
-    def add(kind: type[Algorithm]) -> None:
+    def add(kind: Any) -> None:
         is_baseline = kind.name == kind.baseline  # DomainBed has its own ERM, MMD and CORAL
         if is_baseline or is_taken(kind.name):
             return

@@ -21,15 +21,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..algorithm.steps import Minibatches
 from ..core.errors import DaermError, warn
 from ..core.processes import WORKERS_VARIABLE
 from ..core.seeding import seeded
 from ..data.inputs import BATCH
 from ..data.splits import cut_between_subjects
-from ..method.algorithms.daerm import DAERM
-from ..method.steps import Minibatches
 from ..settings.declared import DECLARED
-from .environments import AdaptsToEnvironments, Environment
+from ..variants.daerm import DAERM
+from .environments import AdaptsToEnvironments, Environment, unsplit
 from .fit import misfit
 from .gathering import gatherer_for
 from .loaders import Batches, stored_domain
@@ -145,7 +145,7 @@ def _on_new_loader(call: Call, arguments: Arguments) -> None:
         is_endless = "weights" in arguments
         loader._daerm_batches = Batches(domain, arguments["batch_size"], workers, arguments.get("weights"), is_endless)
         arguments["num_workers"] = 0  # DomainBed's own loader is never read
-    elif given_hparams().get("fast") and not hasattr(getattr(split, "underlying_dataset", None), "tensors"):
+    elif given_hparams().get("fast") and not hasattr(unsplit(split)[0], "tensors"):
         warn("`fast` does not know how this dataset reads its images, so it keeps its own loader.")
     else:
         loader._daerm_gatherer = gatherer_for(split)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..algorithm.first_phase import Driver
+from ..algorithm.steps import Minibatches
 from ..core.devices import device_of
 from ..core.errors import DaermError, explaining_lack_of_memory, warn
 from ..core.processes import reuse_freed_memory
@@ -15,12 +17,10 @@ from ..core.seeding import seeded
 from ..data.feeding.feed import Feed
 from ..data.feeding.support import Support
 from ..data.inputs import Inputs, typical_size
-from ..method.algorithms.erm import ERM
-from ..method.driver import Driver
-from ..method.rehearsing import fit_calibrator
-from ..method.steps import Minibatches
 from ..settings.declared import DECLARED, LOOP, Settings, names_in
 from ..storage.upgrades.settings import upgraded_hparams
+from ..variants.erm import ERM
+from ..variants.rehearsing import fit_calibrator
 from . import bridge
 from .environments import AdaptsToEnvironments, Environment
 from .fit import misfit
@@ -99,7 +99,7 @@ class Bridged(ERM, AdaptsToEnvironments):
         self._forget_environments()
 
     def _forget_environments(self) -> None:
-        self._driver = None
+        self.driver = None
         self._training_environments = None
         self._supports: dict[Environment, Support] = {}
         self._support_sizes: list[int] = []
@@ -108,11 +108,10 @@ class Bridged(ERM, AdaptsToEnvironments):
     def _start_on(self, environments: list[Environment]) -> dict[str, float]:
         """Start training, and return the values that the first phase logged, if it ran now."""
         settings = self.settings
-        sources = training_inputs_of(environments, settings.proto_augmented)
+        sources = training_inputs_of(environments)
         feed = Feed(sources, device_of(self.network), environments[0].workers)
         driver = Driver(
             inputs=feed,
-            plain_inputs=dataclasses.replace(feed, sources=training_inputs_of(environments)),
             read_labels=lambda: [labels_of(environment.in_split) for environment in environments],
             total_steps=script_variable("n_steps"),
             cache_label=_cache_label(sources, self.input_shape),
@@ -151,7 +150,7 @@ class Bridged(ERM, AdaptsToEnvironments):
         is_from_scratch = not self.is_pretrained_on(self.input_shape, self.hparams)
         if is_from_scratch and settings.proto_steps and settings.proto_lr < 1e-5:
             print(f"Warning: proto_lr={settings.proto_lr} is for pretrained backbones. This one needs about 1e-3.")
-        if not settings.proto_augmented and is_random(sources[0]):
+        if is_random(sources[0]):
             warn("This dataset has random transforms that the plugin cannot turn off, so prototypes see them too.")
 
     def _predictor_for(self, environment: Environment) -> Callable[[Tensor], Tensor]:
@@ -171,7 +170,7 @@ class Bridged(ERM, AdaptsToEnvironments):
         """A training domain's comes from its `in` split. A test domain's comes from its `out` split."""
         position = self._position_of(environment)
         split = environment.out_split if position is None else environment.in_split
-        source = inputs_of(split, environment, self.settings.proto_augmented)
+        source = inputs_of(split, environment)
         if position is None and (self.reads_support or self.overrides("adapt")):
             self._support_sizes.append(min(len(source), self.settings.proto_points))
             note_supports(self._support_sizes)

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 
 @dataclass(eq=False)
 class Environment:
@@ -23,3 +25,12 @@ class AdaptsToEnvironments(ABC):
     @abstractmethod
     def adapted_to(self, environment: Environment | None) -> AbstractContextManager[None]:
         """Within this block, `predict` gets inputs of `environment`, or of an unknown one if that is None."""
+
+
+def unsplit(split: Any) -> tuple[Any, np.ndarray]:
+    """The dataset under any number of DomainBed's splits, and the row there of each item of `split`."""
+    rows = np.arange(len(split))
+    while hasattr(split, "underlying_dataset") and hasattr(split, "keys"):
+        rows = np.array(split.keys, dtype=np.int64)[rows]
+        split = split.underlying_dataset
+    return split, rows

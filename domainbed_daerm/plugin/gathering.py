@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .environments import unsplit
+
 
 class Gatherer:
     """The inputs and labels of a split whose domain is held in memory.
@@ -34,22 +36,13 @@ class Gatherer:
 
 def gatherer_for(split: Any) -> Gatherer | None:
     """None unless `split` is one of DomainBed's splits, and gives just the ready-made items of one of our domains."""
-    nested_splits = []
-    view = split
-    while hasattr(view, "underlying_dataset") and hasattr(view, "keys"):
-        nested_splits.append(view)
-        view = view.underlying_dataset
+    view, keys = unsplit(split)
     inputs = getattr(view, "daerm_inputs", None)
     if inputs is None:
         return None
-
-    keys = list(range(len(split)))
-    for nested in nested_splits:
-        keys = [nested.keys[key] for key in keys]
-
     # A fork's split, or a user's wrapper, may change the items on their way.
-    for row, key in enumerate(keys):
+    for row, key in enumerate(keys.tolist()):
         item = split[row]
         if len(item) != 2 or item[0] is not view.rows[key] or item[1] != view.labels[key]:
             return None
-    return Gatherer(inputs, torch.tensor(view.labels), torch.tensor(keys, dtype=torch.int64))
+    return Gatherer(inputs, torch.tensor(view.labels), torch.from_numpy(keys))

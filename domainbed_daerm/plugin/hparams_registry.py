@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
-from ..method.algorithms.base import Algorithm
-from ..method.algorithms.registry import registered
+from ..algorithm.base import Algorithm
+from ..algorithm.registry import registered
 from ..networks.choice import is_pretrained
 from ..settings.declared import ADAPTIVE, DECLARED, data_settings, names_in
 from ..storage import catalog

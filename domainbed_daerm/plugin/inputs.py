@@ -1,6 +1,5 @@
 """One of DomainBed's splits, seen as unlabelled inputs."""
 
-import hashlib
 import math
 import os
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import TensorDataset
 from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
 
@@ -17,9 +16,9 @@ from ..core.progress import progress
 from ..core.seeding import seed_cpu, seeded
 from ..data.inputs import BATCH, Inputs, TensorInputs, digest_of
 from ..storage.fingerprints import files_digest
-from .augmentation import has_transform, unaugmented
+from .augmentation import unaugmented
 from .datasets import DomainView
-from .environments import Environment
+from .environments import Environment, unsplit
 from .loaders import stored_domain
 
 # The repr of each of these transforms gives all its parameters. That of a lambda, or of a user's class, does not.
@@ -34,15 +33,13 @@ _SELF_DESCRIBING = {
 }
 
 
-def training_inputs_of(environments: list[Environment], always_augmented: bool = False) -> list[Inputs]:
+def training_inputs_of(environments: list[Environment]) -> list[Inputs]:
     """The inputs of each environment's `in` split. One feed reads them, so either all come from a store or none."""
     are_all_stored = all(stored_domain(environment.in_split) for environment in environments)
-    return [
-        inputs_of(environment.in_split, environment, always_augmented, are_all_stored) for environment in environments
-    ]
+    return [inputs_of(environment.in_split, environment, are_all_stored) for environment in environments]
 
 
-def inputs_of(split: Any, environment: Environment, always_augmented: bool = False, stored: bool = True) -> Inputs:
+def inputs_of(split: Any, environment: Environment, stored: bool = True) -> Inputs:
     """The cheapest reader that is sure to give what `split[i][0]` gives.
 
     Parameters
@@ -51,39 +48,32 @@ def inputs_of(split: Any, environment: Environment, always_augmented: bool = Fal
         A result of DomainBed's `split_dataset`.
     environment
         The domain that it is a part of.
-    always_augmented
-        Whether the dataset keeps its augmentation even where plain inputs are asked for, as for a prototype.
     stored
         Whether the image store of `fast` may be read, if it holds the split.
     """
-    if stored and not always_augmented:
+    if stored:
         domain = stored_domain(split)
         if domain:
             return domain.inputs
 
-    whole = environment.whole
-    plain = split if always_augmented else unaugmented(split)
-    is_rows_of_whole = hasattr(split, "keys") and getattr(split, "underlying_dataset", None) is whole
-    if is_rows_of_whole:
-        rows = np.array(split.keys, dtype=np.int64)
-        # Types are compared exactly, because a subclass may read its items in another way.
-        if type(whole) is TensorDataset and whole.tensors[0].is_floating_point():
-            return TensorInputs(whole.tensors[0]).take(rows)
-        if isinstance(whole, DomainView):
-            return whole.domain.inputs.take(rows)
-        if type(whole) is ImageFolder and whole.loader is default_loader and _describes_itself(whole.transform):
-            paths = [os.fspath(whole.samples[row][0]) for row in rows]
-            return _FolderInputs(split, plain, paths, repr(whole.transform))
-    if has_transform(whole) and not isinstance(whole, Dataset) and not always_augmented:
-        return _DuckTypedInputs(split, plain, environment.workers)
+    whole, rows = unsplit(split)
+    plain = unaugmented(split)
+    # Types are compared exactly, because a subclass may read its items in another way.
+    if type(whole) is TensorDataset and whole.tensors[0].is_floating_point():
+        return TensorInputs(whole.tensors[0]).take(rows)
+    if isinstance(whole, DomainView):
+        return whole.domain.inputs.take(rows)
+    if type(whole) is ImageFolder and whole.loader is default_loader and _describes_itself(whole.transform):
+        paths = [os.fspath(whole.samples[row][0]) for row in rows]
+        return _FolderInputs(split, plain, paths, repr(whole.transform))
     return _AnyInputs(split, plain, environment.workers)
 
 
 def labels_of(split: Any) -> np.ndarray:
     """The label of each item of `split`. An ImageFolder's are known without reading its images."""
-    whole: Any = getattr(split, "underlying_dataset", None)
+    whole, rows = unsplit(split)
     if type(whole) is ImageFolder and whole.target_transform is None:
-        return np.array(whole.targets)[split.keys]
+        return np.array(whole.targets)[rows]
     with seeded(0):  # reading an item may augment it, which must not move the job's random state
         indices = progress(range(len(split)), "Reading labels", leave=False)
         return np.array([int(split[index][1]) for index in indices])
@@ -135,14 +125,6 @@ class _AnyInputs(Inputs):
         batches = _AnyInputs(self.split, self.split).batches(self.workers)
         total = math.ceil(len(self) / BATCH)
         return digest_of(progress(batches, "Hashing inputs", total=total, leave=False))
-
-
-class _DuckTypedInputs(_AnyInputs):
-    """The inputs of a domain that has a transform but is no torch Dataset, such as one of WILDS."""
-
-    def digest(self) -> str:
-        """A hash of its own, since a cache may hold prototypes of such a domain that saw its augmentation."""
-        return hashlib.sha256(f"unaugmented {super().digest()}".encode()).hexdigest()
 
 
 class _FolderInputs(_AnyInputs):

@@ -24,6 +24,7 @@ from ..data.files import usual_augmentation
 from ..data.inputs import in_batches
 from ..data.preprocessing import Preprocessing
 from ..networks.backbones import IMAGENET
+from .environments import unsplit
 
 # Augmenting takes about 90 launches however many images there are, so a GPU makes several batches at once.
 _GROUP_IMAGES = 128
@@ -33,7 +34,7 @@ Minibatch = tuple[Tensor, Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Recipe:
+class _UsualTransform:
     """What one of DomainBed's two usual transforms does."""
 
     size: tuple[int, ...]
@@ -47,38 +48,34 @@ class _StoredFolder:
 
     def still_describes(self, folder: Any) -> bool:
         """A subclass of a dataset may have changed the folder after its parent's constructor."""
-        if repr(folder.transform) != self.transform or _recipe_of(folder) is None:
+        if repr(folder.transform) != self.transform or _usual_transform_of(folder) is None:
             return False
         return folder.samples == list(zip(self.domain.inputs.rows, self.domain.labels.tolist()))
 
 
 def store_folders(folders: Sequence[Any]) -> None:
     """Put a dataset's ImageFolders into one store, if they all use transforms that we know, at one size."""
-    recipes = [recipe for recipe in map(_recipe_of, folders) if recipe is not None]
-    if len(recipes) != len(folders) or len({recipe.size for recipe in recipes}) != 1:
+    usuals = [usual for usual in map(_usual_transform_of, folders) if usual is not None]
+    if len(usuals) != len(folders) or len({usual.size for usual in usuals}) != 1:
         return
     paths_by_folder = [[os.fspath(path) for path, _ in folder.samples] for folder in folders]
     all_paths = [path for paths in paths_by_folder for path in paths]
-    preprocessing = Preprocessing((3, *recipes[0].size), normalised=True)
+    preprocessing = Preprocessing((3, *usuals[0].size), normalised=True)
     store = Store(all_paths, preprocessing, _as_domainbed_reads)
     store.hold_if_it_fits(choose_device(None))
-    for folder, paths, recipe in zip(folders, paths_by_folder, recipes):
-        inputs = StoredImages(paths, store, recipe.augments)
+    for folder, paths, usual in zip(folders, paths_by_folder, usuals):
+        inputs = StoredImages(paths, store, usual.augments)
         labels = np.array([label for _, label in folder.samples])
         folder.daerm_stored = _StoredFolder(Domain("", inputs, labels), repr(folder.transform))
 
 
 def stored_domain(split: Any) -> Domain | None:
     """The images and labels of a DomainBed dataset, or of a split of one, if they are in a store."""
-    if hasattr(split, "underlying_dataset") and hasattr(split, "keys"):
-        whole = stored_domain(split.underlying_dataset)
-        if whole is None:
-            return None
-        return whole.take(np.array(split.keys, dtype=np.int64))
-    found = getattr(split, "daerm_stored", None)
+    whole, rows = unsplit(split)
+    found = getattr(whole, "daerm_stored", None)
     if isinstance(found, _StoredFolder):
-        return found.domain if found.still_describes(split) else None
-    return found
+        found = found.domain if found.still_describes(whole) else None
+    return None if found is None else found.take(rows)
 
 
 class Batches:
@@ -152,7 +149,7 @@ def _group_of_pass(
     return 0, indices[group], seeds[group]
 
 
-def _recipe_of(folder: Any) -> _Recipe | None:
+def _usual_transform_of(folder: Any) -> _UsualTransform | None:
     """None unless the folder does just what DomainBed's own do."""
     if type(folder) is not ImageFolder or folder.loader is not default_loader or folder.target_transform is not None:
         return None
@@ -166,9 +163,9 @@ def _recipe_of(folder: Any) -> _Recipe | None:
     mean, std = IMAGENET
     ending = [transforms.ToTensor(), transforms.Normalize(list(mean), list(std))]
     if _described(steps) == _described([transforms.Resize(size), *ending]):
-        return _Recipe(tuple(size), augments=False)
+        return _UsualTransform(tuple(size), augments=False)
     if _described(steps) == _described([*usual_augmentation(tuple(size)).transforms, *ending]):
-        return _Recipe(tuple(size), augments=True)
+        return _UsualTransform(tuple(size), augments=True)
     return None
 
 

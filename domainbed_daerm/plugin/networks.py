@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ..method.algorithms.registry import reject_typos
+from ..algorithm.registry import reject_typos
 from ..networks.backbones import IMAGENET, freeze_statistics, with_backbone_config
 from ..networks.choice import (
     as_asked,

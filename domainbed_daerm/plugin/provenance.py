@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from torchvision.datasets import ImageFolder
 
+from ..algorithm.registry import about_algorithm
 from ..core.devices import choose_device
 from ..core.errors import DaermError
 from ..data.identity import Identity, data_digest, differ, labelled_digest, weights_digest
-from ..method.algorithms.about import about_algorithm
 from ..storage.fingerprints import images_digest
 from ..storage.provenance import read_provenance, write_provenance
 from ..storage.pruning import folders_beside

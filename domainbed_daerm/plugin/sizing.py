@@ -5,9 +5,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from ..algorithm.registry import registered
 from ..launchers.commands import Command
 from ..launchers.needs import LARGE_JOB, MEDIUM_JOB, SMALL_JOB, Needs, memory_with_backbone, pretraining_key
-from ..method.algorithms.registry import registered
 from ..storage import catalog
 
 _DECIDE_TRAINING_DATA = ("dataset", "data_dir", "trial_seed", "test_envs", "holdout_fraction")

@@ -16,17 +16,16 @@ from ..adapters.calibrator import Calibrator
 from ..adapters.layers import sharing_copy
 from ..adapters.registry import steps_named
 from ..adapters.site import SiteInputs
+from ..algorithm.first_phase import Driver
+from ..algorithm.steps import Minibatches
 from ..core.devices import device_of
 from ..core.errors import DaermError
 from ..core.seeding import seeded
 from ..data.feeding.feed import Feed
-from ..method.additions.averaging import WeightAverage
-from ..method.algorithms.erm import ERM
-from ..method.driver import Driver
-from ..method.rehearsing import fit_calibrator
-from ..method.steps import Minibatches
 from ..settings.declared import FOR_ANY_ALGORITHM, Settings
 from ..storage.models import ADAPTED_KEY
+from ..variants.erm import ERM, WeightAverage
+from ..variants.rehearsing import fit_calibrator
 from . import bridge
 from .bridged import Bridged
 from .environments import AdaptsToEnvironments, Environment

@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
+from ..algorithm.registry import registered
 from ..core.progress import note
 from ..data.sources import is_named
-from ..method.algorithms.registry import registered
 from ..settings.declared import ADAPTIVE, LOOP
 from ..settings.metrics import metric_of_job
 from ..settings.reading import Reading

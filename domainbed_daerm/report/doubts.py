@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ..core.errors import few
+from ..core.errors import few, option
 from ..storage.models import TRANSFORM_KEY
 from .datasets import data_path
 from .relevance import used_among
@@ -54,7 +54,7 @@ def doubts_about_repeats(runs: Sequence[Run]) -> Iterator[Doubt]:
 
 def doubts_about_row(dataset: str, label: str, runs: Sequence[Run]) -> Iterator[Doubt]:
     """Whether the runs that one row pools were made alike."""
-    flags = [f"--{name}" for name in (*_TASK_FLAGS, "env_names") if _differ(run.args.get(name) for run in runs)]
+    flags = [option(name) for name in (*_TASK_FLAGS, "env_names") if _differ(run.args.get(name) for run in runs)]
     differing = flags + _unexplained_settings(runs)
     if "standardize" not in differing and _scales_differ(runs):
         differing.append("standardize")
@@ -146,7 +146,7 @@ def _unlike(runs: Sequence[Run], baseline_runs: Sequence[Run]) -> list[str]:
     """The flags in which two rows differ, and the settings that both take and that only one was given so."""
     ours = runs[0]
     theirs = baseline_runs[0]
-    flags = [f"--{name}" for name in (*_BUDGET_FLAGS, *_TASK_FLAGS) if ours.args.get(name) != theirs.args.get(name)]
+    flags = [option(name) for name in (*_BUDGET_FLAGS, *_TASK_FLAGS) if ours.args.get(name) != theirs.args.get(name)]
     given = used_among(used_among(ours.given | theirs.given, ours), theirs)
     if ours.algorithm == theirs.algorithm:  # this is an ablation, and the labels say of what
         given = {}

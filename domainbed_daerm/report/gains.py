@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from ..method.algorithms import DACORAL, DAERM, DAMMD, DAControl
-from ..method.algorithms.registry import registered
+from ..algorithm.registry import registered
+from ..variants.daerm import DACORAL, DAERM, DAMMD, DAControl
 from .records import env_count
 from .relevance import used_among
 from .results import in_metric

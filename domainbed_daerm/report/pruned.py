@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ..core.errors import DaermError
+from ..core.errors import DaermError, option
 from ..storage.pruning import Entry, ledgers_in
 from .runs import Run
 from .selection import METHODS
@@ -57,7 +57,7 @@ class Pruning:
         if kept:
             return kept
         others = [name for name in METHODS if self._supports(name)]
-        advice = f"Use --selection {others[0]}" if others else "Report on each pruned sweep separately"
+        advice = f"Use {option('selection', others[0])}" if others else "Report on each pruned sweep separately"
         raise DaermError(
             f"Draws were stopped by {' and by '.join(self.selections)} validation, so {' or '.join(methods)} selection "
             f"would not see them all. {advice}, or launch the sweep without DAERM_PRUNE to complete it."

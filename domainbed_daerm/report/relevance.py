@@ -7,7 +7,7 @@ build. The records list them all. A setting counts as used unless we know that i
 from collections.abc import Mapping
 from typing import Any
 
-from ..method.algorithms.registry import all_settings, registered
+from ..algorithm.registry import all_settings, registered
 from ..settings.declared import ADAPTIVE, DECLARED, LOOP, names_in
 from ..storage.models import ADAPTED_KEY, SUPPORT_KEY, TRANSFORM_KEY
 from .runs import Run

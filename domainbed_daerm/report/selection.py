@@ -74,15 +74,27 @@ def _by_test_domain(runs: list[Run], env: int) -> list[Candidate]:
     return [Candidate(score(record, env, "out", run.metric), run, record) for run, record in checkpoints[-1:]]
 
 
-def _by_leaving_one_out(runs: list[Run], env: int) -> list[Candidate]:
-    """Every step, by the mean over the runs that hold out a second domain, each on that domain."""
-    second_scores: dict[int, dict[int, float]] = defaultdict(dict)  # by step, then by the second domain
+def leaving_one_out_scores(runs: list[Run], env: int) -> dict[int, float]:
+    """For each step that every other domain has validated, the mean over the runs that hold out one of those too."""
+    by_step: dict[int, dict[int, float]] = defaultdict(dict)  # and then by the second domain
+    others = 0
     for run in runs:
         if run.is_pair:
             (second,) = set(run.held_out) - {env}
             for record in run.records:
-                second_scores[record["step"]][second] = score(record, second, "in", run.metric)
+                by_step[record["step"]][second] = score(record, second, "in", run.metric)
+                others = env_count(record) - 1
+    means = {}
+    for step, scores in by_step.items():
+        if len(scores) == others:
+            defined = [scores[second] for second in sorted(scores) if not np.isnan(scores[second])]
+            means[step] = np.sum(defined) / len(defined) if defined else np.nan
+    return means
 
+
+def _by_leaving_one_out(runs: list[Run], env: int) -> list[Candidate]:
+    """Every step, by its `leaving_one_out_scores`."""
+    validation = leaving_one_out_scores(runs, env)
     by_step = defaultdict(list)
     for run, record in _scored_on(env, runs):
         by_step[record["step"]].append((run, record))
@@ -90,12 +102,9 @@ def _by_leaving_one_out(runs: list[Run], env: int) -> list[Candidate]:
     candidates = []
     for step in sorted(by_step):
         run, record = by_step[step][0]
-        scores = second_scores[step]
         # As in DomainBed, a step counts only if it has one record, and every other domain has validated it.
-        if len(by_step[step]) == 1 and len(scores) == env_count(record) - 1:
-            defined = [scores[second] for second in sorted(scores) if not np.isnan(scores[second])]
-            val = np.sum(defined) / len(defined) if defined else np.nan
-            candidates.append(Candidate(val, run, record))
+        if len(by_step[step]) == 1 and step in validation:
+            candidates.append(Candidate(validation[step], run, record))
     return candidates
 
 

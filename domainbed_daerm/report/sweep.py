@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from ..core.errors import DaermError, choices_hint
+from ..core.errors import DaermError, choices_hint, option
 from ..settings.metrics import ACCURACY, METRICS, Metric, metric_of_job
 from ..storage.pruning import Entry
 from .datasets import dataset_labels
@@ -142,7 +142,9 @@ def _lost_gains(jobs: Mapping[Run, JobKey], baselines: Mapping[Run, str | None])
         if baseline is not None and (job.dataset, baseline) not in rows:
             reasons.add(f"{job.algorithm} on {job.dataset} has no gain, since its baseline {baseline} has no results.")
         elif baseline is None and run.algorithm not in STOCK_SETTINGS and not run.is_peer:
-            reasons.add(f"{job.algorithm} has no gain, since its runs name no baseline. Name one with --baseline.")
+            reasons.add(
+                f"{job.algorithm} has no gain, since its runs name no baseline. Name one with {option('baseline')}."
+            )
     return sorted(reasons)
 
 
@@ -189,10 +191,12 @@ def _scored_by(metric: Metric, runs: list[Run], warnings: list[str]) -> list[Run
     kept = [replace(run, metric=metric) for run in runs if run not in lacking]
     who_records = (
         "DomainBed's own script and earlier releases record the accuracy alone, and with over two classes "
-        "`daerm train` records the AUROC only under --metric auroc."
+        f"`daerm train` records the AUROC only under {option('metric', 'auroc')}."
     )
     if not any(run.records for run in kept):
-        raise DaermError(f"No run's records hold the {metric.words}. {who_records} Leave out --metric, or train again.")
+        raise DaermError(
+            f"No run's records hold the {metric.words}. {who_records} Leave out {option('metric')}, or train again."
+        )
     if lacking:
         warnings.append(
             f"{len(lacking)} runs, such as {lacking[0].name}, are left out, since their records lack the "
@@ -240,7 +244,9 @@ def _against_one_row(wanted: str, jobs: Mapping[Run, JobKey], warnings: list[str
     if not matches and len(namesakes) == 1:
         matches = namesakes
     if not matches:
-        raise DaermError(f"--baseline must be a row of the tables, not {wanted!r}. {choices_hint(wanted, labels)}")
+        raise DaermError(
+            f"{option('baseline')} must be a row of the tables, not {wanted!r}. {choices_hint(wanted, labels)}"
+        )
     baseline = matches[0]
     datasets = {job.dataset for job in jobs.values()}
     with_baseline = {job.dataset for job in jobs.values() if job.algorithm == baseline}

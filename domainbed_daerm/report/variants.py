@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ..method.algorithms.registry import registered
+from ..algorithm.registry import registered
 from ..settings.declared import ANY_JOB, DECLARED, names_in
 from .datasets import SHORT_DIGEST
 from .relevance import CONTROL, added_by_plugin, used_among

@@ -96,7 +96,6 @@ class Settings:
         source="P",
     )
     proto_points: int = _adaptive(200, "The most inputs of a domain that are adapted to.", small=500, ge=1, source="P")
-    proto_augmented: bool = _adaptive(False, "Let DomainBed's own datasets augment the inputs that are adapted to.")
     proto_mixup: bool = _adaptive(True, "Add blends of two domains to each pretraining step.", source="P")
     proto_blends: float = _adaptive(
         1.0, "The ratio of blended domains to real ones in a pretraining step.", small=0.5, gt=0, le=1, source="P"

@@ -1,16 +1,19 @@
-"""What `daerm train` is asked to do. Flags and config files both fill in these options."""
+"""What a training is asked to do. Keywords, flags and config files all fill in these options."""
 
 import dataclasses
 import json
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from ..core.errors import DaermError
 from .declared import DECLARED
 from .metrics import MetricName
 from .reading import Reading
 from .validation import declarations, declare, validated
+
+Options = TypeVar("Options", bound="Training")
 
 RECOMMENDED = "DAMatch"
 # These change how a run is carried out, not its result, so a resumed run may differ in them.
@@ -27,12 +30,11 @@ _INCIDENTAL = (
 _DOMAINS = {"meaning": "Names or indices of domains."}
 
 
-@dataclass(frozen=True)
-class Job(Reading):
-    """One training. Each field is the flag of `daerm train` of the same name, and `data` is its DATA."""
+@dataclass(frozen=True, kw_only=True)
+class Training(Reading):
+    """The options of one training. `data` is its DATA, or is empty if that is in memory."""
 
-    data: str
-    output_dir: str
+    data: str = ""
     algorithm: str = "DAERM"
     train_envs: list[str | int] = field(default_factory=list, metadata=_DOMAINS)
     val_envs: list[str | int] = field(default_factory=list, metadata=_DOMAINS)
@@ -46,17 +48,14 @@ class Job(Reading):
     trial_seed: int = declare(0, ge=0, lt=2**32)
     hparams_seed: int = declare(0, ge=0, lt=2**32)
     hparams: dict[str, Any] = field(default_factory=dict)
-    skip_model_save: bool = False
     skip_unreadable: bool = False
     check_all_images: bool = False
-    overwrite: bool = False
     workers: int | None = declare(None, ge=0)
-    save_every: float = declare(300.0, ge=0)
     device: Literal["cpu", "cuda"] | None = declare(None, "Choose a GPU with CUDA_VISIBLE_DEVICES.")
 
     @classmethod
-    def read(cls, options: Mapping[str, Any]) -> "Job":
-        """The job that these options describe, validated.
+    def read(cls: type[Options], options: Mapping[str, Any]) -> Options:
+        """The training that these options describe, validated.
 
         The algorithm and its settings are checked later, since the registry takes seconds to import.
         """
@@ -64,26 +63,37 @@ class Job(Reading):
         if misplaced:
             raise DaermError(f"Unknown option {min(misplaced)!r}. Put it under `hparams`.")
         options = validated(options, declarations(cls), "option")
-        for name, flag in (("data", "DATA"), ("output_dir", "--output_dir")):
-            if name not in options:
-                raise DaermError(f"{flag} is missing. Give it on the command line, or as `{name}` in the config file.")
         if options.get("steps") and options.get("epochs"):
             raise DaermError("Give either steps or epochs, not both.")
         return cls(**options)
+
+    def identity(self) -> dict[str, Any]:
+        """The options that decide the result."""
+        return {name: value for name, value in dataclasses.asdict(self).items() if name not in _INCIDENTAL}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Training):
+    """A training that keeps a run's folder, as `daerm train` does."""
+
+    output_dir: str = ""
+    skip_model_save: bool = False
+    overwrite: bool = False
+    save_every: float = declare(300.0, ge=0)
 
     def words(self) -> list[str]:
         """What follows `python` in the command that runs it, but for --output_dir."""
         data = f"./{self.data}" if self.data.startswith("-") else self.data  # or it would be read as a flag
         words = ["-m", "domainbed_daerm", "train", data]
-        defaults = dataclasses.asdict(Job(data="", output_dir=""))
+        defaults = dataclasses.asdict(Job())
         for name, value in dataclasses.asdict(self).items():
             if name not in ("data", "output_dir", "overwrite") and value != defaults[name]:
                 words += _as_flag(name, value)
         return words
 
-    def identity(self) -> dict[str, Any]:
-        """The options that decide the result."""
-        return {name: value for name, value in dataclasses.asdict(self).items() if name not in _INCIDENTAL}
+    def line(self) -> str:
+        """The whole command, for a shell."""
+        return shlex.join(["python", *self.words(), "--output_dir", self.output_dir])
 
 
 def _as_flag(name: str, value: object) -> list[str]:

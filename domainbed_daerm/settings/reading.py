@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import DaermError, choices_hint, few, warn
+from ..core.errors import DaermError, choices_hint, few, option, warn
 from .validation import declarations, declare
 
 SPLITS = ("train", "val", "test")
@@ -101,7 +101,9 @@ class Reading:
             role = role.strip()
             if not equals or role not in _COLUMN_ROLES:
                 hint = choices_hint(role, _COLUMN_ROLES)
-                raise DaermError(f"--columns takes pairs of a role and a column, like label=y, not {pair!r}. {hint}")
+                raise DaermError(
+                    f"{option('columns')} takes pairs of a role and a column, like label=y, not {pair!r}. {hint}"
+                )
             named[role] = name.strip()
         return named
 
@@ -117,7 +119,9 @@ class Reading:
         for item in self.dropped():
             matches = [item] if item in names else [name for name in names if name.casefold() == item.casefold()]
             if not matches:
-                raise DaermError(f"--drop names {item!r}, which is no column of {table}. It has {few(names, 30)}.")
+                raise DaermError(
+                    f"{option('drop')} names {item!r}, which is no column of {table}. It has {few(names, 30)}."
+                )
             dropped.update(matches)
         return dropped
 
@@ -130,11 +134,12 @@ class Reading:
             split = split.strip().lower()
             if not equals or split not in SPLITS:
                 raise DaermError(
-                    f"--splits takes pairs of a code and one of train, val and test, like 0=train,1=val,2=test, "
+                    f"{option('splits')} takes pairs of a code and one of train, val and test, "
+                    f"like 0=train,1=val,2=test, "
                     f"not {pair!r}."
                 )
             if split_of.setdefault(code, split) != split:
-                raise DaermError(f"--splits gives {code!r} to both {split_of[code]} and {split}. Choose one.")
+                raise DaermError(f"{option('splits')} gives {code!r} to both {split_of[code]} and {split}. Choose one.")
         return split_of
 
     def start_of_paths(self, file: Path) -> Path:
@@ -143,13 +148,15 @@ class Reading:
             return file.parent
         root = Path(self.root).expanduser()
         if not root.is_dir():
-            raise DaermError(f"--root {self.root} is not a folder. Give the one from which the paths in {file} start.")
+            raise DaermError(
+                f"{option('root', self.root)} is not a folder. Give the one from which the paths in {file} start."
+            )
         return root
 
     def suspect(self, message: str) -> None:
         """Stop on data that would very likely give a number for the wrong task, or only warn if that is allowed."""
         if not self.allow_suspect:
-            raise DaermError(f"{message} If it is meant as it is, pass --allow_suspect.")
+            raise DaermError(f"{message} If it is meant as it is, pass {option('allow_suspect', True)}.")
         warn(message)
 
     def _check_layout(self) -> None:
@@ -159,7 +166,8 @@ class Reading:
         has_each_once = levels.count("domain") == 1 and levels.count("class") == 1 and levels.count("split") <= 1
         if not has_each_once or not set(levels) <= set(LEVELS):
             raise DaermError(
-                f"Cannot use --layout {self.layout!r}. Name the folder levels in order: domain and class once each, "
+                f"Cannot use {option('layout', self.layout)}. Name the folder levels in order: "
+                f"domain and class once each, "
                 "split at most once, and * for one to skip, as in '*/domain/split/class'."
             )
 
@@ -168,16 +176,18 @@ class Reading:
             # Unlike codecs.lookup, decoding also refuses the codecs that do not give text, such as base64.
             b"a\0\0\0".decode(self.encoding or "utf-8", "ignore")
         except LookupError:
-            raise DaermError(f"Unknown --encoding {self.encoding!r}. Use a name like cp1251 or shift_jis.") from None
+            raise DaermError(
+                f"Unknown {option('encoding', self.encoding)}. Use a name like cp1251 or shift_jis."
+            ) from None
 
 
-def na_values_of(option: str | None, names: Sequence[str]) -> dict[str, list[str]]:
+def na_values_of(given: str | None, names: Sequence[str]) -> dict[str, list[str]]:
     """What the option `na_values` takes for missing in each of the columns with these `names`, if it takes anything."""
     by_column: dict[str, list[str]] = {}
-    for item in _items(option):
+    for item in _items(given):
         column, equals, value = (part.strip() for part in item.rpartition("="))
         if equals and column not in names:
-            raise DaermError(f"--na_values names {column!r}, which is no feature. {few(names, 30)} are.")
+            raise DaermError(f"{option('na_values')} names {column!r}, which is no feature. {few(names, 30)} are.")
         for name in [column] if equals else names:
             by_column.setdefault(name, []).append(value)
     return by_column

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import DaermError, warn
+from ..core.errors import DaermError, refuse_later_version, warn
 from .atomic import write_text
 from .home import home
 from .upgrades.datasets import upgraded_entry
@@ -88,8 +88,7 @@ def entries() -> dict[str, Entry]:
 
 def _read_entry(path: Path) -> Entry:
     stored = json.loads(path.read_bytes())
-    if stored["version"] > VERSION:
-        raise ValueError("it comes from a later release")
+    refuse_later_version(stored["version"], VERSION, "It")
     fields = upgraded_entry(stored)
     fields["name"] = path.stem
     return Entry(**fields)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import DaermError
+from ..core.errors import DaermError, refuse_later_version
 from .atomic import write_text
 
 NAME = "comparison.json"
@@ -33,8 +33,7 @@ def read_description(folder: Path) -> dict[str, Any]:
         return {}
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise DaermError(f"Cannot read {path} ({error}). Delete it, and repeat `daerm compare`.") from error
-    if version > VERSION:
-        raise DaermError(f"{path} has a format version from a later release. Upgrade domainbed-daerm.")
+    refuse_later_version(version, VERSION, path)
     return description
 
 

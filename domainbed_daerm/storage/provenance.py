@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .. import __version__
-from ..core.errors import DaermError
+from ..core.errors import DaermError, refuse_later_version
 from .atomic import write_text
 from .upgrades.runs import upgraded_provenance
 
@@ -66,8 +66,7 @@ def read_provenance(folder: Path) -> dict[str, Any]:
         return upgraded_provenance({})
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise DaermError(f"Cannot read {path} ({error}). Restore it, or delete it to go on unchecked.") from error
-    if version > VERSION:
-        raise DaermError(f"{path} has a format version from a later release. Upgrade domainbed-daerm.")
+    refuse_later_version(version, VERSION, path)
     return upgraded_provenance(stored)
 
 

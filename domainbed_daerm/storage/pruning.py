@@ -12,7 +12,7 @@ from typing import Literal
 
 import msgspec
 
-from ..core.errors import DaermError
+from ..core.errors import DaermError, refuse_later_version
 from .atomic import write_text
 
 VERSION = 1
@@ -72,13 +72,14 @@ def read_ledger(path: Path) -> Ledger:
     """The ledger in this file."""
     try:
         stored = json.loads(path.read_bytes())
-        if stored["version"] <= VERSION:
-            return msgspec.convert(stored, Ledger)
+        refuse_later_version(stored["version"], VERSION, path)
+        return msgspec.convert(stored, Ledger)
+    except DaermError:
+        raise
     except (OSError, ValueError, TypeError, KeyError, msgspec.ValidationError) as error:
         raise DaermError(
             f"Cannot read {path} ({error}). Delete it, and repeat the sweep's `launch` with DAERM_PRUNE."
         ) from error
-    raise DaermError(f"{path} has a format version from a later release. Upgrade domainbed-daerm.")
 
 
 def ledgers_in(sweep: Path) -> list[Ledger]:

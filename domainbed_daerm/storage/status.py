@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.errors import DaermError
+from ..core.errors import refuse_later_version
 from .upgrades.states import upgraded_status
 
 VERSION = 4
@@ -36,7 +36,5 @@ class Status:
     def from_tensor(cls, state: Tensor) -> "Status":
         """The inverse of `as_tensor`, for any version up to today's."""
         stored = json.loads(bytes(state.tolist()))
-        version = stored.pop("version")
-        if version > VERSION:
-            raise DaermError(f"This model has format version {version}, from a later release. Upgrade domainbed-daerm.")
+        refuse_later_version(stored.pop("version"), VERSION, "This model")
         return cls(**upgraded_status(stored))

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ..core.errors import DaermError
+from ..core.errors import DaermError, refuse_later_version
 from .atomic import write_bytes
 
 # Today's version of each kind of file. Every version from 1 up to it can be read.
@@ -55,9 +55,10 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
         raise DaermError(f"Cannot read {path} ({error}). Restore it from a copy, or make it again.") from error
     if header.get("kind") != f"daerm {kind}":
         raise DaermError(f"{path} is not a {kind} file of domainbed-daerm. Give one that it wrote.")
-    known_versions = [str(version) for version in range(1, VERSIONS[kind] + 1)]
-    if header.get("version") not in known_versions:
-        raise DaermError(f"{path} has a format version from a later release. Upgrade domainbed-daerm.")
+    version = header.get("version", "")
+    if not version.isdecimal():
+        raise DaermError(f"{path} is damaged: it has no format version. Restore it from a copy, or make it again.")
+    refuse_later_version(int(version), VERSIONS[kind], path)
     if header.get("sha256") != _checksum(tensors, header.get("about", "")):
         raise DaermError(f"{path} is damaged: its checksum does not match. Restore it from a copy, or make it again.")
     return tensors, json.loads(header["about"])

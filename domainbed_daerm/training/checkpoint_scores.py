@@ -8,6 +8,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ..algorithm.base import Algorithm
+from ..core.ranks import current_ranks
 from ..core.seeding import seeded
 from ..data.domains import Domain
 from ..data.feeding.feed import Feed
@@ -16,7 +18,6 @@ from ..data.inputs import in_batches
 from ..data.splits import Splits
 from ..evaluation.metrics import Scores, mean_over_sites, validation_score
 from ..evaluation.scoring import LabelledBatches, Site, score_site
-from ..method.algorithms.base import Algorithm
 from ..settings.metrics import AUROC
 
 SplitName = tuple[int, str]  # an environment's index, and "in", "out" or "test"
@@ -33,7 +34,7 @@ class CheckpointScorer:
     algorithm : Algorithm
     splits : Splits
     feed : Feed
-        Its device, workers and ranks are used.
+        Its device and workers are used.
     metric : str
         The job's. The AUROC keeps every row's probabilities, so with over two classes it is only taken if asked for.
     """
@@ -73,7 +74,8 @@ class CheckpointScorer:
             for number, source in enumerate(feed.sources)
             for indices in in_batches(np.arange(len(source)))
         ]
-        own_parts = parts[feed.ranks.rank :: feed.ranks.size]
+        ranks = current_ranks()
+        own_parts = parts[ranks.rank :: ranks.size]
         batch_counts = Counter(number for number, _ in own_parts)
 
         # One stream serves all splits in turn, so that its workers are started once and always read ahead.
@@ -88,7 +90,7 @@ class CheckpointScorer:
             scores = {}
             for env, support in enumerate(self.supports):
                 site = Site(support, batches_by_env[env])
-                by_method = score_site(methods, site, classes, with_auroc=self.with_auroc, ranks=feed.ranks)
+                by_method = score_site(methods, site, classes, with_auroc=self.with_auroc)
                 for split, own in by_method["adapted"].items():
                     scores[env, split] = own
         return scores

@@ -1,19 +1,17 @@
 """The runs of `daerm compare`, each in a folder of its own."""
 
-import dataclasses
 import json
 import os
-import shlex
 import shutil
 import warnings
 from pathlib import Path
 
-from ..core.errors import DaermError, warn
+from ..algorithm.registry import find_algorithm
+from ..core.errors import DaermError, option, warn
 from ..core.progress import note, progress
 from ..launchers.commands import Command
 from ..launchers.launching import launch
 from ..launchers.needs import MEDIUM_JOB, Needs, memory_with_backbone, pretraining_key
-from ..method.algorithms.registry import find_algorithm
 from ..networks.choice import DEFAULT_BACKBONE
 from ..settings.declared import DECLARED
 from ..settings.job import Job
@@ -24,24 +22,24 @@ from ..storage.upgrades.settings import is_of_earlier_release
 from .holding_out import Fold, Plan
 from .peers import PEERS, peer_record
 from .preparation import prepare_on
-from .recipes import Recipe
+from .recipes import Makeup
 from .run_folder import differences
-from .runs import train
+from .runs import prepare_for_jobs, train
 
 
 class Comparison:
-    """Carries out a plan in the `output_dir` of its shared job."""
+    """Carries out a plan in a folder."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, folder: Path) -> None:
         self.plan = plan
         self.prepared = plan.prepared
-        self.folder = Path(plan.prepared.job.output_dir)
+        self.folder = folder
         self._group_names = comparisons.group_names(plan.groups, plan.dataset.names)
 
     def jobs(self) -> list[Job]:
         """Every run of an algorithm."""
         return [
-            dataclasses.replace(fold.job, algorithm=algorithm, output_dir=str(self._run_folder(algorithm, fold)))
+            Job.read(vars(fold.job) | {"algorithm": algorithm, "output_dir": str(self._run_folder(algorithm, fold))})
             for fold in self.plan.folds()
             for algorithm in self.plan.algorithms
         ]
@@ -72,11 +70,14 @@ class Comparison:
         self._refuse(self._differences_of_runs())
         comparisons.write_description(self.folder, description)
         if any(is_of_earlier_release(then.settings) for _, then in self._made_runs()):
-            note("An earlier release made runs of this comparison, with its defaults. For today's, pass --overwrite.")
+            note(
+                f"An earlier release made runs of this comparison, with its defaults. For today's, "
+                f"pass {option('overwrite', True)}."
+            )
         if keeps_no_digests(stored) and (self.prepared.dataset.is_split or self.prepared.identity.weights):
             warn(
                 f"The release that began {self.folder} took no digest of test rows or of weights. "
-                "If you have changed either since, its runs are stale: pass --overwrite."
+                f"If you have changed either since, its runs are stale: pass {option('overwrite', True)}."
             )
 
     def run(self, launcher: str) -> None:
@@ -89,7 +90,7 @@ class Comparison:
                 train(job)
         else:
             os.environ.setdefault("DAERM_SLURM_WAIT", "true")
-            launch(launcher, [self.command_for(job) for job in left])
+            launch(launcher, [self.command_for(job) for job in left], preload=prepare_for_jobs)
         left = _unfinished(jobs)
         if left:
             raise DaermError(f"{len(left)} runs have not finished. Repeat this command when they have.")
@@ -128,30 +129,29 @@ class Comparison:
         is_adaptive = kind.name != kind.baseline
         pretraining = pretraining_key(hparams, [job.trial_seed, job.test_envs]) if is_adaptive else None
 
-        line = shlex.join(["python", *job.words(), "--output_dir", job.output_dir])
-        return Command(line, Needs(memory, rows_per_step, pretraining, wants_gpu=job.device != "cpu"))
+        return Command(job.line(), Needs(memory, rows_per_step, pretraining, wants_gpu=job.device != "cpu"))
 
-    def _recipe(self, algorithm: str) -> Recipe:
-        return Recipe.of(self.prepared.identity.data, self.prepared.hparams_of(algorithm))
+    def _makeup(self, algorithm: str) -> Makeup:
+        return Makeup.of(self.prepared.identity.data, self.prepared.hparams_of(algorithm))
 
-    def _made_runs(self) -> list[tuple[str, Recipe]]:
-        """The algorithm and the recipe of each run that has left results or a checkpoint."""
+    def _made_runs(self) -> list[tuple[str, Makeup]]:
+        """The algorithm and the makeup of each run that has left results or a checkpoint."""
         runs = comparisons.runs_in(self.folder).items()
-        recipes = [(algorithm, Recipe.of_run(run)) for run, algorithm in runs if algorithm not in PEERS]
-        return [(algorithm, recipe) for algorithm, recipe in recipes if recipe is not None]
+        makeups = [(algorithm, Makeup.of_run(run)) for run, algorithm in runs if algorithm not in PEERS]
+        return [(algorithm, makeup) for algorithm, makeup in makeups if makeup is not None]
 
     def _differences_of_runs(self) -> list[str]:
         """All in which the runs in the folder differ from those that would be made now, in words.
 
         An earlier release's other defaults do not count while no run is to be added beside its own.
         """
-        recipes = {algorithm: self._recipe(algorithm) for algorithm in self.plan.algorithms}
+        makeups = {algorithm: self._makeup(algorithm) for algorithm in self.plan.algorithms}
         is_complete = not _unfinished(self.jobs())
         changed = []
         for algorithm, then in self._made_runs():
-            if algorithm not in recipes:
+            if algorithm not in makeups:
                 continue
-            now = recipes[algorithm]
+            now = makeups[algorithm]
             if is_complete and is_of_earlier_release(then.settings):
                 then = then.with_settings_of(now, DECLARED.keys() - self.prepared.job.hparams.keys())
             changed += then.differences(now, algorithm)
@@ -161,7 +161,7 @@ class Comparison:
         if changed:
             raise DaermError(
                 f"{self.folder} holds runs that differ in {', '.join(changed)}. "
-                "Choose another --output_dir, or pass --overwrite."
+                f"Choose another {option('output_dir')}, or pass {option('overwrite', True)}."
             )
 
     def _discard_runs(self) -> None:

@@ -1,8 +1,7 @@
-"""`fit`: what `daerm train` does, for a caller in Python and without a folder."""
+"""`fit`: read, train and measure. `daerm train` takes the same steps, and keeps a folder that it can resume from."""
 
 import dataclasses
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -19,17 +18,17 @@ from ..data.domains import Dataset
 from ..data.sources import Checking, check
 from ..data.splits import without_small_domains
 from ..model import Model
-from ..settings.job import RECOMMENDED, Job
+from ..settings.job import RECOMMENDED, Job, Training
 from ..settings.reading import Reading
+from ..settings.validation import declarations
 from ..storage.home import throwaway_cache
-from .loop import train_in_memory
+from .journal import Journal
+from .loop import Loop
 from .outcome import outcome_in_words
 from .preparation import open_for_job, prepare_on, settings_for_data
 
-_ONLY_FOR_FOLDERS = ("data", "output_dir", "overwrite", "save_every", "skip_model_save")
-_NOWHERE = "(in memory)"  # stands for a path that a job must state, and that is never used
+_ONLY_FOR_FOLDERS = {"data", *declarations(Job).keys() - declarations(Training).keys()}
 _LISTS_OF_DOMAINS = ("train_envs", "val_envs", "test_envs")
-_FLAG = re.compile(r"(?<![\w-])--([a-z_]+)")
 
 
 def fit(
@@ -96,18 +95,20 @@ def fit(
     True
     """
     given = {"algorithm": algorithm, "steps": steps, "hparams": hparams or {}, "seed": seed, **options}
-    with called_from_python("fit", quiet):
+    with called_from_python(quiet):
         job, dataset, labels = job_and_data(x, y, domains, subjects, given, quiet)
-        stored, log = train_in_memory(prepare_on(dataset, job), quiet)
-        model = Model(stored, labels)
+        journal = Journal()
+        log = Loop(prepare_on(dataset, job), journal, quiet).run()
+        assert journal.best_model is not None
+        model = Model(journal.best_model, labels)
     if not quiet:
-        say(_with_keywords(outcome_in_words(log.best)))
+        say(outcome_in_words(log.best))
     return model
 
 
 def job_and_data(
     x: Any, y: Any, domains: Any, subjects: Any, given: dict[str, Any], quiet: bool
-) -> tuple[Job, Dataset, np.ndarray | None]:
+) -> tuple[Training, Dataset, np.ndarray | None]:
     """The job that `fit`'s arguments describe, its checked data, and the caller's own label for each class."""
     job = _job_of(x, {"label": y, "domain": domains, "subject": subjects}, given)
     if _is_data(x):
@@ -124,7 +125,7 @@ def _is_data(x: Any) -> bool:
     return isinstance(x, (str, os.PathLike))
 
 
-def _job_of(x: Any, roles: dict[str, Any], given: dict[str, Any]) -> Job:
+def _job_of(x: Any, roles: dict[str, Any], given: dict[str, Any]) -> Training:
     options = _plain(given)
     for name in _ONLY_FOR_FOLDERS:
         if name in options:
@@ -139,7 +140,7 @@ def _job_of(x: Any, roles: dict[str, Any], given: dict[str, Any]) -> Job:
         if options.get(name) is not None:
             options[name] = ",".join(map(str, _as_list(options[name])))
     if not _is_data(x):
-        return Job.read(options | {"data": _NOWHERE, "output_dir": _NOWHERE})
+        return Training.read(options)
 
     pairs = [options["columns"]] if options.get("columns") else []
     for role, column in roles.items():
@@ -147,7 +148,7 @@ def _job_of(x: Any, roles: dict[str, Any], given: dict[str, Any]) -> Job:
             pairs.append(f"{role}={column}")
         elif column is not None:
             raise DaermError(f"{x} holds its own {role}s. Leave them out of the call, or give the name of a column.")
-    return Job.read(options | {"data": os.fspath(x), "output_dir": _NOWHERE, "columns": ",".join(pairs) or None})
+    return Training.read(options | {"data": os.fspath(x), "columns": ",".join(pairs) or None})
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -166,25 +167,14 @@ def _plain(value: Any) -> Any:
 
 
 @contextmanager
-def called_from_python(function: str, quiet: bool) -> Iterator[None]:
-    """Train in this block without leaving a file. The checks speak of flags, which are keywords of that function."""
-    try:
-        with (
-            explaining_lack_of_memory(),
-            throwaway_cache(),
-            progress_hidden(quiet),
-            repeatable_kernels(),
-            usual_modes(),
-            torch.enable_grad(),
-        ):
-            yield
-    except DaermError as error:
-        flags = _FLAG.findall(str(error).replace("--columns subject=", "--subjects "))
-        if flags:
-            keywords = " or ".join(f"{flag}=..." for flag in dict.fromkeys(flags))
-            error.args = (f"{error} (In Python, give {function} {keywords})",)
-        raise
-
-
-def _with_keywords(text: str) -> str:
-    return re.sub(r"--metric (\w+)", r'metric="\1"', text)
+def called_from_python(quiet: bool) -> Iterator[None]:
+    """Train in this block without leaving a file, whatever modes the caller has put torch in."""
+    with (
+        explaining_lack_of_memory(),
+        throwaway_cache(),
+        progress_hidden(quiet),
+        repeatable_kernels(),
+        usual_modes(),
+        torch.enable_grad(),
+    ):
+        yield

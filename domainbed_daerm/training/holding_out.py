@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..core.errors import DaermError, few
+from ..algorithm.registry import find_algorithm
+from ..core.errors import DaermError, few, option
 from ..core.progress import note
 from ..data.checks.task import act_on, held_out_findings
 from ..data.domains import Dataset
 from ..data.names import TRAIN
 from ..data.splits import Splits
-from ..method.algorithms.registry import find_algorithm
-from ..settings.job import Job
+from ..settings.job import Training
 from .peers import peers_for
 from .preparation import Prepared, prepare_on
 
@@ -24,7 +24,7 @@ class Fold(NamedTuple):
 
     trial: int
     group: list[int]
-    job: Job
+    job: Training
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Plan:
     def of(
         cls,
         dataset: Dataset,
-        shared: Job,
+        shared: Training,
         algorithms: Sequence[str],
         peers: Sequence[str] | None,
         trials: int,
@@ -68,7 +68,8 @@ class Plan:
         """Deal the domains into groups. Bad data and settings stop here, and not in every run."""
         if len(dataset.domains) < 2 or most_groups < 2:
             raise DaermError(
-                "A comparison needs two domains or more, and as many --groups: one to hold out, one to train on."
+                f"A comparison needs two domains or more, and as many {option('groups')}: one to hold out, "
+                f"one to train on."
             )
         names = [find_algorithm(name).name for name in dict.fromkeys([BASELINE, *algorithms])]
         has_train_rows = [domain.splits is None or TRAIN in domain.splits for domain in dataset.domains]

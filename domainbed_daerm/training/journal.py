@@ -4,8 +4,8 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..method.algorithms.base import Algorithm
-from ..method.driver import PretrainingCheckpoints
+from ..algorithm.base import Algorithm
+from ..algorithm.first_phase import PretrainingCheckpoints
 from ..settings.metrics import metric_of_job
 from ..storage.models import StoredModel
 
@@ -41,6 +41,7 @@ class Journal(PretrainingCheckpoints):
     """Keeps the selected model in memory, and nothing else. `FolderJournal` keeps a run that can be resumed."""
 
     wants_model = True
+    shows_records = False  # whether the loop prints a line for each
     cache_label: str | None = None  # set by a journal whose run may use the pretraining cache
 
     def __init__(self) -> None:

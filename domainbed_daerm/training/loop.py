@@ -6,32 +6,24 @@ import time
 import torch
 from torch import Tensor
 
+from ..algorithm.base import main_steps
+from ..algorithm.first_phase import Driver
 from ..core.devices import choose_device, read_back
 from ..core.progress import progress, say
-from ..core.ranks import ALONE, Ranks
+from ..core.ranks import current_ranks
 from ..core.seeding import seeded
 from ..data.column_transform import as_json
 from ..data.feeding.feed import Feed
 from ..data.inputs import typical_size
 from ..data.standardizing import described_transform
-from ..method.algorithms.erm import ERM
-from ..method.driver import Driver
-from ..method.main_phase import main_steps
-from ..method.rehearsing import fit_calibrator
 from ..networks.choice import described_network
 from ..settings.metrics import ACCURACY, METRICS, metrics_to_show
 from ..storage.models import SUPPORT_KEY, StoredModel, predicting_part
+from ..variants.erm import ERM
+from ..variants.rehearsing import fit_calibrator
 from .checkpoint_scores import CheckpointScorer
 from .journal import Journal, Log, Record
 from .preparation import Prepared
-
-
-def train_in_memory(prepared: Prepared, quiet: bool = True) -> tuple[StoredModel, Log]:
-    """The model that `daerm train` would save for this job, and its records. The job's `output_dir` is not used."""
-    journal = Journal()
-    log = Loop(prepared, choose_device(prepared.job.device), journal, quiet=quiet, shows_records=False).run()
-    assert journal.best_model is not None
-    return journal.best_model, log
 
 
 class Loop:
@@ -41,36 +33,24 @@ class Loop:
     ----------
     prepared : Prepared
         The data, the splits and the settings.
-    device : torch.device
     journal : Journal
         It gets the selected model and the records, and may hold an unfinished run to go on from.
-    ranks : Ranks
-        The processes that share each step.
     quiet : bool
         Whether to print nothing.
-    shows_records : bool
-        Whether to print a line for each checkpoint.
     """
 
-    def __init__(
-        self,
-        prepared: Prepared,
-        device: torch.device,
-        journal: Journal,
-        ranks: Ranks = ALONE,
-        quiet: bool = False,
-        shows_records: bool = True,
-    ) -> None:
+    def __init__(self, prepared: Prepared, journal: Journal, quiet: bool = False) -> None:
+        device = choose_device(prepared.job.device)
         self.prepared = prepared
         self.journal = journal
-        self.talks = ranks.rank == 0 and not quiet
-        self.shows_records = shows_records
+        self.talks = current_ranks().is_first and not quiet
         self.domains = [prepared.splits.ins[env] for env in prepared.splits.train]
-        self.feed = Feed([domain.inputs for domain in self.domains], device, prepared.workers, ranks)
+        self.feed = Feed([domain.inputs for domain in self.domains], device, prepared.workers)
         self.input_size = typical_size(self.feed.sources)
         dataset = prepared.dataset
         with seeded(prepared.job.seed):
             algorithm = prepared.kind(dataset.input_shape, len(dataset.classes), len(self.domains), prepared.hparams)
+        assert isinstance(algorithm, ERM)  # every algorithm derives from it
         self.algorithm = algorithm.to(device)
         self.log = Log()
 
@@ -111,7 +91,7 @@ class Loop:
 
     def _rehearse(self, driver: Driver) -> None:
         algorithm = self.algorithm
-        assert isinstance(algorithm, ERM) and algorithm.calibrator is not None
+        assert algorithm.calibrator is not None
         balanced = algorithm.settings.class_balanced or self.prepared.job.metric != ACCURACY.name
         steps = algorithm.settings.rehearsal_steps
         fit_calibrator(algorithm.calibrator, algorithm.untrained_twin, driver, steps, algorithm.status.seed, balanced)
@@ -166,7 +146,7 @@ class Loop:
         metrics = metrics_to_show(METRICS[self.prepared.job.metric], record["imbalance"])
         keys = [f"{group}_{metric.ending}" for metric in metrics for group in ("val", "test")]
         shown = [f"{name} {record[name]:.4f}" for name in (*losses, *keys) if record.get(name) is not None]
-        if self.shows_records:
+        if self.journal.shows_records:
             self._say(f"step {step}: {', '.join(shown)}")
 
         if self.log.best is record and self.journal.wants_model:
@@ -176,7 +156,6 @@ class Loop:
 
     def _support_sizes(self) -> list[int]:
         algorithm = self.algorithm
-        assert isinstance(algorithm, ERM)
         if not algorithm.reads_support and not algorithm.overrides("adapt"):
             return []
         splits = self.prepared.splits

@@ -1,5 +1,6 @@
 """What is said of a training when it ends."""
 
+from ..core.errors import option
 from ..settings.metrics import BALANCED, Metric, flatters, metric_of_job
 from .journal import Record
 
@@ -11,7 +12,10 @@ def outcome_in_words(best: Record) -> str:
     # A record that an earlier release made, before the run was resumed, has the accuracy alone.
     if flatters(chosen, best.get("imbalance", 1)):
         lines.append(f"The classes are far from even, so the accuracy may mislead: {_scores_in_words(best, BALANCED)}.")
-        lines.append("To select the checkpoint by that, pass --metric balanced, or else --metric auroc.")
+        lines.append(
+            f"To select the checkpoint by that, pass {option('metric', 'balanced')}, "
+            f"or else {option('metric', 'auroc')}."
+        )
     return "\n".join(lines)
 
 

@@ -13,10 +13,12 @@ from typing import Any
 import numpy as np
 
 from ..adapters.registry import steps_named
+from ..algorithm.base import Algorithm
+from ..algorithm.registry import all_settings, find_algorithm
 from ..core.devices import choose_device
-from ..core.errors import LESS_MEMORY, DaermError, warn
+from ..core.errors import LESS_MEMORY, DaermError, option, warn
 from ..core.processes import forks_workers, usable_cores, usable_memory
-from ..core.ranks import ALONE, Ranks
+from ..core.ranks import current_ranks
 from ..core.seeding import seed_of
 from ..data.checks.summary import summary
 from ..data.checks.task import act_on, held_out_findings
@@ -28,11 +30,9 @@ from ..data.identity import Identity, data_digest, weights_digest
 from ..data.sources import Checking, is_named, open_checked, open_dataset
 from ..data.splits import Splits, find_domains
 from ..data.standardizing import standardized
-from ..method.algorithms.base import Algorithm
-from ..method.algorithms.registry import all_settings, find_algorithm
 from ..networks.choice import DEFAULT_BACKBONE
 from ..settings.declared import Settings, data_settings
-from ..settings.job import Job
+from ..settings.job import Training
 from ..settings.metrics import ACCURACY, AUROC
 from ..settings.reading import Reading
 from ..settings.validation import validated
@@ -63,7 +63,7 @@ _ADVISED_DOMAINS_PER_STEP = 16
 class Prepared:
     """A job with everything that it leaves open decided."""
 
-    job: Job
+    job: Training
     dataset: Dataset
     splits: Splits
     kind: type[Algorithm]
@@ -83,7 +83,7 @@ class Prepared:
         """A record's `args`. As in DomainBed, `test_envs` lists every domain that is not trained on."""
         job = self.job
         return {
-            **{name: getattr(job, name) for name in _OPTIONS_IN_RECORDS},
+            **{name: value for name, value in vars(job).items() if name in _OPTIONS_IN_RECORDS},
             "dataset": _dataset_name(job.data),
             "data_dir": job.data,
             "task": "domain_generalization",
@@ -130,32 +130,22 @@ class Prepared:
         return _all_hparams(kind, job, given, shape)
 
 
-def prepare(job: Job, ranks: Ranks, began_with: Mapping[str, Any] | None, quiet: bool = False) -> Prepared:
-    """Open and check the job's data, and decide the rest.
+def open_for_job(job: Training, began_with: Mapping[str, Any] | None = None, quiet: bool = False) -> Dataset:
+    """The job's data, checked.
 
     Parameters
     ----------
-    job : Job
-    ranks : Ranks
-        The processes that will train.
+    job : Training
     began_with : mapping or None
         The settings of the unfinished run that the job continues, if it does.
     quiet : bool
         Whether to leave out the summary of the data.
     """
-    return prepare_on(open_for_job(job, ranks, began_with, quiet), job, ranks, began_with)
-
-
-def open_for_job(
-    job: Job, ranks: Ranks = ALONE, began_with: Mapping[str, Any] | None = None, quiet: bool = False
-) -> Dataset:
-    """The job's data, checked. The parameters are those of `prepare`."""
     settings = settings_for_data(job, began_with)
     checks_all = job.check_all_images or job.skip_unreadable
     checking = Checking(
         skip_unreadable=job.skip_unreadable,
         whole=checks_all,
-        ranks=ranks,
         show=None if quiet else summary,
         is_stored_next=settings.fast and not checks_all,
     )
@@ -165,19 +155,14 @@ def open_for_job(
     return dataset
 
 
-def settings_for_data(job: Job, began_with: Mapping[str, Any] | None = None) -> Settings:
+def settings_for_data(job: Training, began_with: Mapping[str, Any] | None = None) -> Settings:
     """The settings by which the job's data is read. The others may depend on that data."""
     given = _given_hparams(job, began_with)
     return data_settings(find_algorithm(job.algorithm).stated_defaults(True) | given)
 
 
-def prepare_on(
-    dataset: Dataset,
-    job: Job,
-    ranks: Ranks = ALONE,
-    began_with: Mapping[str, Any] | None = None,
-) -> Prepared:
-    """`prepare`, for a dataset that is already open."""
+def prepare_on(dataset: Dataset, job: Training, began_with: Mapping[str, Any] | None = None) -> Prepared:
+    """Split the open dataset, and decide what the job leaves open. `began_with` is as for `open_for_job`."""
     kind = find_algorithm(job.algorithm)
     validation, test = _held_out(job, dataset.names)
     splits = Splits.of(dataset, validation, test, job.holdout_fraction, job.trial_seed)
@@ -193,8 +178,8 @@ def prepare_on(
         splits = Splits.of(dataset, validation, test, job.holdout_fraction, job.trial_seed)
     domains_per_step = min(settings.domains_per_step or len(splits.train), len(splits.train))
     rows_per_step = settings.batch_size * domains_per_step
-    _check_step_size(rows_per_step, dataset.input_shape, ranks)
-    if domains_per_step > _MANY_DOMAINS and "domains_per_step" not in job.hparams and ranks.rank == 0:
+    _check_step_size(rows_per_step, dataset.input_shape)
+    if domains_per_step > _MANY_DOMAINS and "domains_per_step" not in job.hparams and current_ranks().is_first:
         _warn_of_many_domains(domains_per_step)
 
     if job.epochs is None:
@@ -230,7 +215,7 @@ def default_workers(dataset: Dataset) -> int:
     return min(max(cores_per_rank - 1, 0), _MOST_WORKERS)
 
 
-def _given_hparams(job: Job, began_with: Mapping[str, Any] | None) -> dict[str, Any]:
+def _given_hparams(job: Training, began_with: Mapping[str, Any] | None) -> dict[str, Any]:
     kind = find_algorithm(job.algorithm)
     kind.refuse_own("update", "predict")
     strays = job.hparams.keys() & _DOMAINBEDS_BACKBONE_SETTINGS
@@ -241,7 +226,7 @@ def _given_hparams(job: Job, began_with: Mapping[str, Any] | None) -> dict[str, 
     return {**upgraded_hparams(checked), **(began_with or {})}
 
 
-def _all_hparams(kind: type[Algorithm], job: Job, given: dict[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
+def _all_hparams(kind: type[Algorithm], job: Training, given: dict[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
     """The defaults, then any random draw, then what was given."""
     pretrained = kind.is_pretrained_on(shape, given)
     # Without the table network, the defaults are those of DomainBed's sweep.
@@ -257,7 +242,8 @@ def _all_hparams(kind: type[Algorithm], job: Job, given: dict[str, Any], shape: 
     return hparams
 
 
-def _check_step_size(rows: int, shape: tuple[int, ...], ranks: Ranks) -> None:
+def _check_step_size(rows: int, shape: tuple[int, ...]) -> None:
+    ranks = current_ranks()
     if rows < ranks.size:
         raise DaermError(f"A step has {rows} inputs for {ranks.size} processes. Raise batch_size.")
     bytes_per_process = 4 * rows * math.prod(shape) / ranks.size
@@ -279,11 +265,11 @@ def _check_for_auroc(splits: Splits) -> None:
     if all(len(np.unique(split.labels, axis=0)) < 2 for split in validating):
         raise DaermError(
             "No domain has two classes among its validation rows, so there is no AUROC to select a model by. "
-            "Raise --holdout_fraction, or use --metric balanced."
+            f"Raise {option('holdout_fraction')}, or use {option('metric', 'balanced')}."
         )
 
 
-def _held_out(job: Job, names: list[str]) -> tuple[list[int], list[int]]:
+def _held_out(job: Training, names: list[str]) -> tuple[list[int], list[int]]:
     """The validation domains and the test domains. With --train_envs alone, the others are test domains."""
     train = find_domains(job.train_envs, names)
     validation = find_domains(job.val_envs, names)
@@ -293,12 +279,15 @@ def _held_out(job: Job, names: list[str]) -> tuple[list[int], list[int]]:
         raise DaermError(f"Domain {names[min(in_both)]!r} is both trained on and held out. Choose one.")
     rest = [env for env in range(len(names)) if env not in train + validation + test] if train else []
     if rest and test:
-        raise DaermError(f"Domain {names[rest[0]]!r} has no role. Add it to --train_envs, --val_envs or --test_envs.")
+        raise DaermError(
+            f"Domain {names[rest[0]]!r} has no role. Add it to {option('train_envs')}, "
+            f"{option('val_envs')} or {option('test_envs')}."
+        )
     return validation, test or rest
 
 
 def _dataset_name(data: str) -> str:
-    if is_named(data):
+    if not data or is_named(data):
         return data
     path = Path(data).resolve()
     name = path.parent.name if "*" in path.name else path.name

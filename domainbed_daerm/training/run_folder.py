@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core.errors import DaermError
+from ..core.errors import DaermError, option
 from ..storage.atomic import PARTIAL_SUFFIX, replacing, write_text
 from ..storage.locks import Lock
 from ..storage.models import MODEL_NAME
@@ -39,18 +39,28 @@ class RunFolder:
     def refuse_results(self) -> None:
         """Raise unless the folder is new, or holds an unfinished run of ours."""
         if (self.path / "done").exists():
-            raise DaermError(f"{self.path} holds a finished run. Choose another --output_dir, or pass --overwrite.")
+            raise DaermError(
+                f"{self.path} holds a finished run. Choose another {option('output_dir')}, "
+                f"or pass {option('overwrite', True)}."
+            )
         if not self._description.exists() and any((self.path / name).exists() for name in _RESULTS):
-            raise DaermError(f"{self.path} holds another program's results. Change --output_dir, or pass --overwrite.")
+            raise DaermError(
+                f"{self.path} holds another program's results. Change {option('output_dir')}, "
+                f"or pass {option('overwrite', True)}."
+            )
 
     def claim(self, prepared: Prepared, overwrite: bool) -> None:
         """Lock the folder for this job. Any unfinished run in it must have the same options, data and weights."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             if not self._lock.acquire(_LOCK_SECONDS):
-                raise DaermError(f"Another run is using {self.path}. Stop it, or choose another --output_dir.")
+                raise DaermError(
+                    f"Another run is using {self.path}. Stop it, or choose another {option('output_dir')}."
+                )
         except OSError as error:
-            raise DaermError(f"Cannot write to {self.path}: {error.strerror}. Choose another --output_dir.") from error
+            raise DaermError(
+                f"Cannot write to {self.path}: {error.strerror}. Choose another {option('output_dir')}."
+            ) from error
         if overwrite:
             shutil.rmtree(self.unfinished, ignore_errors=True)
             for name in _RESULTS:
@@ -60,7 +70,7 @@ class RunFolder:
         if changed:
             raise DaermError(
                 f"{self.path} holds an unfinished run that differs in {', '.join(changed)}. Repeat its command to "
-                "continue it, choose another --output_dir, or pass --overwrite."
+                f"continue it, choose another {option('output_dir')}, or pass {option('overwrite', True)}."
             )
         write_text(self._description, json.dumps(prepared.description()))
 
@@ -88,7 +98,7 @@ class RunFolder:
         try:
             return read_tensors(self._checkpoint, "checkpoint")
         except DaermError as error:
-            raise DaermError(f"{error} To start the run again, pass --overwrite.") from error
+            raise DaermError(f"{error} To start the run again, pass {option('overwrite', True)}.") from error
 
     def began_with(self) -> Mapping[str, Any] | None:
         """The settings of the unfinished run, if there is one. It goes on with those, whatever the defaults are now."""
@@ -111,7 +121,7 @@ class RunFolder:
             read_tensors(self.candidate(step), "model")
         except DaermError as error:
             raise DaermError(
-                f"{error} It is this run's best model so far. To start again, pass --overwrite."
+                f"{error} It is this run's best model so far. To start again, pass {option('overwrite', True)}."
             ) from error
 
     def publish(self, records: list[dict[str, Any]], best_step: int) -> None:

@@ -1,27 +1,31 @@
 """Training in a run folder, alone or under torchrun: the loop, with checkpoints and the cache around it."""
 
 import dataclasses
+import importlib
+import os
 import time
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from ..algorithm.base import Algorithm
+from ..algorithm.first_phase import FirstPhase
+from ..algorithm.registry import about_algorithm
 from ..core.devices import choose_device, repeatable_kernels
-from ..core.distributed import joined_ranks
 from ..core.errors import DaermError
-from ..core.progress import say
-from ..core.ranks import Ranks
-from ..method.algorithms.about import about_algorithm
-from ..method.algorithms.base import Algorithm
-from ..method.pretraining import Pretraining
+from ..core.progress import progress, say
+from ..core.ranks import current_ranks, joined_ranks
+from ..launchers.commands import Command
+from ..launchers.launching import launch
+from ..launchers.needs import SMALL_JOB, Needs
 from ..settings.job import Job
 from ..storage.models import StoredModel, write_model
 from ..storage.provenance import write_provenance
 from ..storage.tensors import prefixed, under
 from .journal import Journal, Log, Record
 from .loop import Loop
-from .preparation import Prepared, prepare
+from .preparation import Prepared, open_for_job, prepare_on
 from .run_folder import RunFolder
 
 
@@ -32,16 +36,17 @@ def train(job: Job, quiet: bool = False) -> Record | None:
     if not job.overwrite:
         folder.refuse_results()
     try:
-        with repeatable_kernels(), joined_ranks(device) as ranks:
+        with repeatable_kernels(), joined_ranks(device):
+            ranks = current_ranks()
             began_with = None if job.overwrite else ranks.on_first(folder.began_with)
-            prepared = prepare(job, ranks, began_with, quiet)
+            prepared = prepare_on(open_for_job(job, began_with, quiet), job, began_with)
             # The loop is built first, so that a network that cannot be built leaves the folder untouched.
-            loop = Loop(prepared, device, FolderJournal(folder, prepared, ranks, quiet), ranks, quiet)
+            loop = Loop(prepared, FolderJournal(folder, job, prepared, quiet), quiet)
             ranks.on_first(lambda: folder.claim(prepared, job.overwrite))
-            if ranks.rank == 0:
-                write_provenance(folder.path, _command_words(job, ranks), device, _made_from(prepared))
+            if ranks.is_first:
+                write_provenance(folder.path, _command_words(job, ranks.size), device, _made_from(prepared))
             log = loop.run()
-            if ranks.rank != 0:
+            if not ranks.is_first:
                 return None
             folder.publish(log.records, log.best["step"])
             folder.finish(None if job.skip_model_save else log.best["step"])
@@ -60,26 +65,28 @@ def _made_from(prepared: Prepared) -> dict[str, Any]:
     }
 
 
-def _command_words(job: Job, ranks: Ranks) -> list[str]:
-    if ranks.size == 1:
+def _command_words(job: Job, processes: int) -> list[str]:
+    if processes == 1:
         return job.words()
-    return ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks.size}", *job.words()]
+    return ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}", *job.words()]
 
 
 class FolderJournal(Journal):
     """Keeps a run in its folder. Every process reads the checkpoint, and only the first one writes."""
 
-    def __init__(self, folder: RunFolder, prepared: Prepared, ranks: Ranks, quiet: bool) -> None:
+    shows_records = True
+
+    def __init__(self, folder: RunFolder, job: Job, prepared: Prepared, quiet: bool) -> None:
         super().__init__()
         self.folder = folder
-        self.ranks = ranks
-        self.save_every = prepared.job.save_every
-        self.writes = ranks.rank == 0
+        self.ranks = current_ranks()
+        self.save_every = job.save_every
+        self.writes = self.ranks.is_first
         self.talks = self.writes and not quiet
-        self._saves_model = not prepared.job.skip_model_save
+        self._saves_model = not job.skip_model_save
         self.wants_model = self.writes and self._saves_model
         # Several processes would have to agree on every hit of the cache, and their run is the only one anyway.
-        if ranks.size == 1 and not prepared.is_unchecked:
+        if self.ranks.size == 1 and not prepared.is_unchecked:
             args = prepared.args()
             self.cache_label = f"{args['dataset']}, trial {args['trial_seed']}, test_envs {args['test_envs']}"
         self._saved_at = time.monotonic()
@@ -103,7 +110,7 @@ class FolderJournal(Journal):
         self._say(f"Resuming at step {algorithm.status.steps}.")
         return log
 
-    def restore_pretraining(self, pretraining: Pretraining) -> None:
+    def restore_pretraining(self, pretraining: FirstPhase) -> None:
         """See `PretrainingCheckpoints.restore_pretraining`."""
         if self._loaded_history is None:
             return
@@ -122,7 +129,7 @@ class FolderJournal(Journal):
         """See `Journal.is_save_due`."""
         return self.writes and time.monotonic() - self._saved_at >= self.save_every
 
-    def after_pretraining_step(self, pretraining: Pretraining) -> None:
+    def after_pretraining_step(self, pretraining: FirstPhase) -> None:
         """See `PretrainingCheckpoints.after_pretraining_step`."""
         if self.is_save_due():
             pretraining.summary()  # brings its history up to date
@@ -153,3 +160,17 @@ class FolderJournal(Journal):
     def _say(self, message: str) -> None:
         if self.talks:
             say(message)
+
+
+def train_all(jobs: list[Job]) -> None:
+    """Run small jobs, one on each core or GPU. Where processes cannot be forked, they run in turn."""
+    if hasattr(os, "fork"):
+        launch("parallel", [Command(job.line(), Needs(memory=SMALL_JOB)) for job in jobs], preload=prepare_for_jobs)
+        return
+    for job in progress(jobs, "Runs"):
+        train(job, quiet=True)
+
+
+def prepare_for_jobs() -> None:
+    """Import what every job would, in the process from which the launcher forks them."""
+    importlib.import_module("torchvision.transforms")

@@ -7,8 +7,7 @@ from timm.layers import BatchNormAct2d
 from torch import nn
 
 from domainbed_daerm import DaermError
-from domainbed_daerm.core.batch_norm import share_statistics
-from domainbed_daerm.core.ranks import Ranks
+from domainbed_daerm.core.ranks import Ranks, share_statistics
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from torch.overrides import TorchFunctionMode
 
+from domainbed_daerm.algorithm.steps import Sampler
 from domainbed_daerm.core.devices import upload
 from domainbed_daerm.data.feeding import feed as feed_module
 from domainbed_daerm.data.feeding.feed import Feed
 from domainbed_daerm.data.inputs import TensorInputs
 from domainbed_daerm.data.sources import open_dataset
-from domainbed_daerm.method.steps import Sampler
 from domainbed_daerm.settings.declared import Settings
 
 DOMAINS = flipping_domains([0, 1, 0, 1])

@@ -52,8 +52,8 @@ def test_a_bad_job_is_left_to_report_its_own_fault(domainbed, dataset, hparams):
 
 
 def commands_of(data, algorithms, **options):
-    job = Job(str(data), str(data.parent / "runs"), algorithms[-1], **options)
-    comparison = Comparison(Plan.of(open_for_job(job), job, algorithms, [], 1, 6))
+    job = Job(data=str(data), output_dir=str(data.parent / "runs"), algorithm=algorithms[-1], **options)
+    comparison = Comparison(Plan.of(open_for_job(job), job, algorithms, [], 1, 6), data.parent / "runs")
     return [comparison.command_for(job) for job in comparison.jobs()]
 
 
@@ -76,6 +76,6 @@ def test_a_comparison_shares_pretrainings_and_may_stay_off_the_gpu(tmp_path):
 
 
 def test_names_that_start_with_a_dash_survive_a_jobs_command():
-    job = Job("-data.npz", "run", test_envs=["-neg", "pos", "-90%"], val_envs=["a", "b"])
+    job = Job(data="-data.npz", output_dir="run", test_envs=["-neg", "pos", "-90%"], val_envs=["a", "b"])
     args = build_parser().parse_args(job.words()[2:])
     assert (args.data, args.test_envs, args.val_envs) == ("./-data.npz", job.test_envs, job.val_envs)

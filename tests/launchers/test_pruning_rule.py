@@ -11,12 +11,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from domainbed_daerm.launchers.pruning.halving import SELECTIONS, Findings, Halving, SweepJob
+from domainbed_daerm.launchers.pruning.halving import SELECTIONS, Findings, Halving, SweepJob, best_score
 from domainbed_daerm.launchers.pruning.rule import rounds_for, survivors
 from domainbed_daerm.launchers.pruning.schedule import Schedule, schedule_of
-from domainbed_daerm.launchers.pruning.scores import by_leaving_one_out, by_training_domains
-from domainbed_daerm.method.additions.averaging import WeightAverage
 from domainbed_daerm.plugin.sizing import resolved_hparams
+from domainbed_daerm.variants.erm import WeightAverage
 
 PACS = Schedule(5001, 300)
 HELD_OUT = [envs for size in (1, 2) for envs in itertools.combinations(range(4), size)]
@@ -137,9 +136,14 @@ def test_scores_are_those_of_domainbeds_selection_methods(domainbed):
         single = [record for job in sweep if job.test_envs == (env,) for record in sweep[job]]
         pairs = [record for job in sweep if len(job.test_envs) == 2 and env in job.test_envs for record in sweep[job]]
         theirs = selection.IIDAccuracySelectionMethod.run_acc(query(single))
-        assert by_training_domains(single, env) == theirs["val_acc"]
+        assert best_score([single], env, "training-domain") == theirs["val_acc"]
         theirs = selection.LeaveOneOutSelectionMethod.run_acc(query(single + pairs))
-        assert by_leaving_one_out(pairs, env) == theirs["val_acc"]
+        assert (
+            best_score(
+                [sweep[job] for job in sweep if len(job.test_envs) == 2 and env in job.test_envs], env, "leave-one-out"
+            )
+            == theirs["val_acc"]
+        )
 
 
 @pytest.mark.parametrize("selection", SELECTIONS)

@@ -8,10 +8,9 @@ import torch.nn.functional as F
 from helpers import ALGORITHMS, DEVICE, TINY, UNMENDED, Operations, assert_same_tensors, flipping_domains, prepared
 
 from domainbed_daerm import DAERM, DaermError, DAERMPlus, coral_penalty, mmd_penalty
+from domainbed_daerm.algorithm.steps import draw_step, label_loss
 from domainbed_daerm.data.feeding.support import Support
-from domainbed_daerm.method.additions.averaging import WeightAverage
-from domainbed_daerm.method.losses import label_loss
-from domainbed_daerm.method.steps import draw_step
+from domainbed_daerm.variants.erm import WeightAverage
 
 BATCHES = [domain.tensors for domain in flipping_domains([0, 1, 0], size=24)]
 SOURCES = [x for x, _ in BATCHES]

@@ -11,8 +11,8 @@ from helpers import ROOT, TINY, assert_same_tensors, code_blocks, flipping_domai
 from torch import nn
 
 from domainbed_daerm import DAERM, ERM, DAMatch, load, register_algorithm
+from domainbed_daerm.algorithm.registry import find_algorithm
 from domainbed_daerm.core.unpickling import read_torch_file
-from domainbed_daerm.method.algorithms.registry import find_algorithm
 from domainbed_daerm.storage.upgrades.states import upgrade_state
 from domainbed_daerm.training.run_folder import RunFolder
 

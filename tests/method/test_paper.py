@@ -14,12 +14,11 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from domainbed_daerm import DAERM, DaermError, load
-from domainbed_daerm.core.ranks import ALONE
+from domainbed_daerm.algorithm.predicting import Predictor
 from domainbed_daerm.data.feeding.feed import Feed
 from domainbed_daerm.data.feeding.support import Support
 from domainbed_daerm.data.inputs import TensorInputs
 from domainbed_daerm.data.splits import holdout
-from domainbed_daerm.method.predictor import Predictor
 from domainbed_daerm.storage.home import cache_folder
 
 SHAPE = (3, 8, 8)
@@ -44,7 +43,7 @@ def assert_same_gradients(ours, reference):
 @pytest.mark.parametrize("domains", [3, 5])
 def test_algorithm_1(backbone, domains):
     algorithm = DAERM(SHAPE, 2, domains, backbone)
-    phi, run = copy.deepcopy(algorithm.encoder.embedding), algorithm.encoder.start_pretraining(seed=0, ranks=ALONE)
+    phi, run = copy.deepcopy(algorithm.encoder.embedding), algorithm.encoder.start_pretraining(seed=0)
     assert (phi[1].in_features, phi[1].out_features, len(phi)) == (512, 1024, 2)
     feed = Feed([TensorInputs(x) for x in INPUTS[:domains]], torch.device("cpu"))
     plan, count = run.plans(feed)(0), min(domains, 4)

@@ -7,7 +7,7 @@ from helpers import TINY, assert_same_tensors, shifted_sites
 
 from domainbed_daerm import fit, load
 from domainbed_daerm.adapters.objective import shared_weights
-from domainbed_daerm.method import rehearsing
+from domainbed_daerm.variants import rehearsing
 
 pytestmark = pytest.mark.filterwarnings("ignore:This domain's prototype lies far")
 HPARAMS = TINY | {"calibrate": "auto", "rehearsal_steps": 40}

@@ -11,12 +11,12 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from domainbed_daerm import ERM, DaermError, load
+from domainbed_daerm.algorithm import steps
+from domainbed_daerm.algorithm.predicting import Predictor
 from domainbed_daerm.core.unpickling import read_torch_file
-from domainbed_daerm.method import losses
-from domainbed_daerm.method.additions.averaging import WeightAverage
-from domainbed_daerm.method.predictor import Predictor
 from domainbed_daerm.plugin import bridge
 from domainbed_daerm.storage.home import cache_folder
+from domainbed_daerm.variants.erm import WeightAverage
 
 NAMES = ADAPTIVE
 
@@ -89,8 +89,8 @@ def test_an_evaluation_adapts_once_to_each_domain_though_it_scores_two_splits(st
 def test_a_step_waits_for_its_loss_only_when_all_its_work_is_under_way(stock_train, monkeypatch):
     """Whatever the host does after the wait leaves a GPU idle."""
     events = []
-    read_back = losses.read_back
-    monkeypatch.setattr(losses, "read_back", lambda *arguments: events.append("wait") or read_back(*arguments))
+    read_back = steps.read_back
+    monkeypatch.setattr(steps, "read_back", lambda *arguments: events.append("wait") or read_back(*arguments))
     monkeypatch.setattr(WeightAverage, "update", lambda *_: events.append("average"))
     stock_train(flipping_domains([0, 1, 0]), "DAMatch", TINY, steps=2)
     assert events == ["average", "wait"] * 2

@@ -9,9 +9,8 @@ from helpers import TINY, records_of
 from sklearn import metrics
 
 from domainbed_daerm import load
-from domainbed_daerm.core.ranks import ALONE
 from domainbed_daerm.settings.job import Job
-from domainbed_daerm.training.preparation import prepare
+from domainbed_daerm.training.preparation import open_for_job, prepare_on
 
 QUICK = ["--steps", 21, "--checkpoint_freq", 4, "--hparams", TINY | {"table_network": False}]
 
@@ -45,7 +44,8 @@ def test_the_saved_model_is_the_best_by_the_metric_as_scikit_learn_computes_it(d
     classifier = load(tmp_path / "run").unadapted()
     values = []
     weights = []
-    for split in prepare(Job(str(data), "", hparams=QUICK[-1]), ALONE, None, quiet=True).splits.outs:
+    job = Job(data=str(data), output_dir="", hparams=QUICK[-1])
+    for split in prepare_on(open_for_job(job, quiet=True), job).splits.outs:
         chances = classifier(torch.cat(list(split.inputs.batches()))).softmax(1)
         if metric == "balanced":
             values.append(metrics.balanced_accuracy_score(split.labels, chances.argmax(1)))

@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import wait_for
 
-from domainbed_daerm.storage import cache, fingerprints
+from domainbed_daerm.storage import fingerprints
 from domainbed_daerm.storage.cache import cached
 from domainbed_daerm.storage.home import cache_folder
 
@@ -37,11 +37,9 @@ def test_jobs_that_start_together_compute_once(tmp_path):
     assert [job.exitcode for job in jobs] == [0] * 4 and (tmp_path / "log").read_text() == "x"
 
 
-@pytest.mark.parametrize("number, computed", [(signal.SIGKILL, 2), (signal.SIGSTOP, 2), (signal.SIGCONT, 1)])
-def test_a_job_waits_for_a_live_writer_but_not_a_dead_or_frozen_one(tmp_path, monkeypatch, number, computed):
-    monkeypatch.setattr(cache, "PATIENCE_SECONDS", 1.5)
-    monkeypatch.setattr(cache, "HEARTBEAT_SECONDS", 0.05)
-    writer = FORK.Process(target=fetch, args=(tmp_path / "log", 3))
+@pytest.mark.parametrize("number, computed", [(signal.SIGKILL, 2), (signal.SIGCONT, 1)])
+def test_a_job_waits_for_a_live_writer_but_not_a_dead_one(tmp_path, number, computed):
+    writer = FORK.Process(target=fetch, args=(tmp_path / "log", 1.5))
     writer.start()
     try:
         wait_for((tmp_path / "log").exists)

@@ -6,7 +6,7 @@ import sys
 import torch
 
 from domainbed_daerm.core.devices import choose_device
-from domainbed_daerm.core.distributed import joined_ranks
+from domainbed_daerm.core.ranks import current_ranks, joined_ranks
 from domainbed_daerm.networks.stepper import Stepper
 from domainbed_daerm.settings.job import Job
 from domainbed_daerm.training import runs
@@ -27,12 +27,20 @@ Stepper.descend = recording
 hparams = {"mlp_width": 16, "bottleneck_dim": 16, "batch_size": 5, "proto_batch_size": 3, "proto_steps": 3}
 hparams |= {"optimizer": "sgd", "lr": 0.05, "proto_lr": 0.05, "proto_points": 51, "mlp_dropout": 0.0}
 hparams |= {"rehearsal_steps": 0}
-with joined_ranks(choose_device(None)) as ranks:
-    runs.joined_ranks = lambda _: contextlib.nullcontext(ranks)
+with joined_ranks(choose_device(None)):
+    runs.joined_ranks = lambda _: contextlib.nullcontext()
     for name in names:
         algorithm, _, per_step = name.partition("-")
         settings = hparams | {"domains_per_step": int(per_step or 3)}
         runs.train(
-            Job(data, f"{folder}/{name}", algorithm, test_envs=[1], steps=5, checkpoint_freq=2, hparams=settings)
+            Job(
+                data=data,
+                output_dir=f"{folder}/{name}",
+                algorithm=algorithm,
+                test_envs=[1],
+                steps=5,
+                checkpoint_freq=2,
+                hparams=settings,
+            )
         )
-    torch.save(gradients, f"{folder}/gradients{ranks.rank}.pt")
+    torch.save(gradients, f"{folder}/gradients{current_ranks().rank}.pt")

@@ -11,17 +11,13 @@ from helpers import ALGORITHMS, TINY, assert_same_tensors, flipping_domains, ima
 from hypothesis import given
 from hypothesis import strategies as st
 
-from domainbed_daerm import DaermError, load
+from domainbed_daerm import DaermError
 from domainbed_daerm.core.unpickling import read_torch_file
 from domainbed_daerm.data.feeding.feed import Feed
 from domainbed_daerm.data.readers.text import read_config
-from domainbed_daerm.data.sources import open_dataset
-from domainbed_daerm.model import Model
-from domainbed_daerm.settings.declared import Settings
 from domainbed_daerm.settings.job import Job
 from domainbed_daerm.storage.tensors import read_tensors
 from domainbed_daerm.training import loop, runs
-from domainbed_daerm.training.preparation import prepare_on
 
 
 @pytest.fixture
@@ -66,7 +62,17 @@ def test_both_drivers_reach_the_same_weights(stock_train, domainbed, data, tmp_p
 
     monkeypatch.setattr(loop.Loop, "run", from_their_start)
     monkeypatch.setattr(Feed, "_load_step", their_batch)
-    runs.train(Job(str(data), str(tmp_path / "ours"), name, test_envs=[2], steps=4, trial_seed=1, hparams=hparams))
+    runs.train(
+        Job(
+            data=str(data),
+            output_dir=str(tmp_path / "ours"),
+            algorithm=name,
+            test_envs=[2],
+            steps=4,
+            trial_seed=1,
+            hparams=hparams,
+        )
+    )
     theirs, reached = renamed(read_torch_file(stock / "model.pkl")["model_dict"]), ours[0].state_dict()
     for state in (theirs, reached):
         state.pop("_extra_state", None)
@@ -103,9 +109,9 @@ def test_a_stop_before_any_write_resumes_to_the_same_end(data, tmp_path, monkeyp
             patch.setattr(type(tmp_path), "replace", counted)
             runs.train(
                 Job(
-                    str(data),
-                    str(folder),
-                    "DAMMD",
+                    data=str(data),
+                    output_dir=str(folder),
+                    algorithm="DAMMD",
                     test_envs=[1],
                     steps=4,
                     checkpoint_freq=2,
@@ -165,15 +171,6 @@ def test_validation_domains_epochs_and_a_config_file(daerm, data, tmp_path):
     assert daerm("report", tmp_path / "run").splitlines()[2].split()[-2] == f"{100 * best['test_acc']:.1f}"
 
 
-def test_training_in_memory_gives_the_model_of_a_run_folder_and_writes_nothing(data, tmp_path):
-    job = Job(str(data), str(tmp_path / "run"), "DAMatch", test_envs=[1], steps=40, checkpoint_freq=4, hparams=TINY)
-    stored, log = loop.train_in_memory(prepare_on(open_dataset(job.data, Settings()), job))
-    model = Model(stored)
-    assert list(tmp_path.iterdir()) == [data]
-    assert log.best["step"] == runs.train(job)["step"] < 39
-    assert_same_tensors(model.state_dict(), load(tmp_path / "run").state_dict())
-
-
 @pytest.mark.parametrize(
     "flags, message",
     [
@@ -231,7 +228,9 @@ VALID_OPTIONS = st.fixed_dictionaries(
 @given(VALID_OPTIONS)
 def test_every_valid_config_gives_its_job(tmp_path, options):
     (tmp_path / "config").write_text(json.dumps(options))
-    assert Job.read({"data": "d", "output_dir": "o", **read_config(tmp_path / "config")}) == Job("d", "o", **options)
+    assert Job.read({"data": "d", "output_dir": "o", **read_config(tmp_path / "config")}) == Job(
+        data="d", output_dir="o", **options
+    )
 
 
 def test_a_resume_takes_another_spelling_of_its_data_but_not_other_images(daerm, tmp_path, monkeypatch):

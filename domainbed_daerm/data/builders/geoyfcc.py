@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import pandas as pd
 
-from ...core.errors import DaermError, choices_hint
+from ...core.errors import DaermError, choices_hint, option
 from ...core.progress import progress
 from ..readers.listing import LABEL_SEPARATOR
 from ..readers.roles import column_key
@@ -45,7 +45,7 @@ def _check_checksum(file: IO[bytes], archive: Path) -> None:
     if digest.hexdigest() != MD5:
         raise DaermError(
             f"{archive} has MD5 {digest.hexdigest()}, not the published {MD5}, so it was not opened. Download "
-            "it again. If you trust this file to run code on your machine, pass --trust_pickle."
+            f"it again. If you trust this file to run code on your machine, pass {option('trust_pickle', True)}."
         )
 
 
@@ -71,9 +71,9 @@ def check_pattern(pattern: str) -> set[str]:
             raise ValueError(f"it has no field {min(unknown)!r}. {choices_hint(min(unknown), FIELDS)}")
         pattern.format(**dict.fromkeys(FIELDS, "0"))
     except (ValueError, KeyError, IndexError) as error:
-        raise DaermError(f"Cannot use --pattern {pattern!r}: {error}") from error
+        raise DaermError(f"Cannot use {option('pattern', pattern)}: {error}") from error
     if not used & {"photo_id", "hash", "row_id"}:
-        raise DaermError("--pattern must tell images apart. Use {photo_id}, {hash} or {row_id} in it.")
+        raise DaermError(f"{option('pattern')} must tell images apart. Use {{photo_id}}, {{hash}} or {{row_id}} in it.")
     return used
 
 
@@ -104,7 +104,9 @@ def single_labels(rows: pd.DataFrame) -> pd.DataFrame:
 def _identifiers(metadata: Any) -> dict[str, str]:
     photo_id, photo_hash = (str(value).strip() for value in _id_and_hash(metadata))
     if not photo_id.isdigit() or not re.fullmatch(r"[0-9a-f]{6,32}", photo_hash):
-        raise DaermError(f"No photo id and hash in yfcc_metadata {str(metadata)[:120]!r}. Use {{row_id}} in --pattern.")
+        raise DaermError(
+            f"No photo id and hash in yfcc_metadata {str(metadata)[:120]!r}. Use {{row_id}} in {option('pattern')}."
+        )
     return {"photo_id": photo_id, "hash": photo_hash, "hash1": photo_hash[:3], "hash2": photo_hash[3:6]}
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...core.errors import DaermError
+from ...core.errors import DaermError, option
 from ..names import ordered
 
 
@@ -42,7 +42,7 @@ class LongTail:
             if wanted.sum() > len(pool):
                 raise DaermError(
                     f"Class {name!r} has {len(pool)} images, and these domains need {wanted.sum()}. "
-                    "Lower --domains, --head_images or --tail_images."
+                    f"Lower {option('domains')}, {option('head_images')} or {option('tail_images')}."
                 )
             drawn = rng.permutation(pool)[: wanted.sum()]
             shares_by_class.append(np.split(drawn, np.cumsum(wanted)[:-1]))
@@ -52,10 +52,16 @@ class LongTail:
         """How many images each domain takes of each class, with shape (domains, classes)."""
         tail_classes = classes - self.head_classes if self.tail_classes is None else self.tail_classes
         if self.head_classes + max(tail_classes, 0) > classes or self.head_images <= self.tail_images:
-            raise DaermError(f"Head and tail must fit in {classes} classes, and --head_images exceed --tail_images.")
+            raise DaermError(
+                f"Head and tail must fit in {classes} classes, "
+                f"and {option('head_images')} exceed {option('tail_images')}."
+            )
         possible = math.comb(classes, self.head_classes)
         if self.domains > possible:
-            raise DaermError(f"{classes} classes make only {possible} heads. Lower --domains or change --head_classes.")
+            raise DaermError(
+                f"{classes} classes make only {possible} heads. "
+                f"Lower {option('domains')} or change {option('head_classes')}."
+            )
 
         counts = np.zeros((self.domains, classes), dtype=np.int64)
         heads: set[frozenset[int]] = set()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...core.errors import DaermError
+from ...core.errors import DaermError, option
 from ..names import TRAIN
 from .longtail import rows_by_class
 
@@ -45,7 +45,9 @@ class PaperLongTail:
         members = rows_by_class(labels)
         classes = len(members)
         if self.head_classes > classes or not 0 <= self.tail_fraction <= 1:
-            raise DaermError(f"--head_classes must be at most the {classes} classes, and --tail_fraction 0 to 1.")
+            raise DaermError(
+                f"{option('head_classes')} must be at most the {classes} classes, and {option('tail_fraction')} 0 to 1."
+            )
         pools = self._pools(members)
 
         is_trained_class = np.zeros(classes, dtype=bool)
@@ -79,7 +81,8 @@ class PaperLongTail:
             if len(rows) < needed:
                 raise DaermError(
                     f"Class {name!r} has {len(rows)} images, and its three pools need {needed}. "
-                    "Lower --head_images, --val_images or --test_images, or leave such classes out."
+                    f"Lower {option('head_images')}, {option('val_images')} or {option('test_images')}, "
+                    f"or leave such classes out."
                 )
             boundaries = np.cumsum(self.images[:2]) * len(rows) // needed
             pools.append(np.split(rng.permutation(rows), boundaries))

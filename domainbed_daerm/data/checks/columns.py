@@ -2,7 +2,6 @@
 
 import functools
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ...core.errors import DaermError, few
+from ...core.errors import DaermError, few, option
 from ...settings.reading import Reading
 from ..readers.cells import Feature
 
@@ -95,17 +94,19 @@ def problems_in_words(problems: Mapping[str, Problem], errors: Sequence[str], re
     if len(sentences) > _MOST_SENTENCES:
         sentences[_MOST_SENTENCES:] = [f"{len(sentences) - _MOST_SENTENCES} more columns are suspect."]
     if any(problem.has_stray_text for problem in problems.values()):
-        sentences.append("Write a number in place of such a text, or say that it is missing with --na_values.")
+        sentences.append(
+            f"Write a number in place of such a text, or say that it is missing with {option('na_values')}."
+        )
     subject = next((name for name, problem in problems.items() if problem.may_name_subjects), None)
     if subject is not None and "subject" not in reading.named_columns():
         sentences.append(
-            f"If {subject!r} names a subject, such as a patient, pass --columns {shlex.quote(f'subject={subject}')}, "
+            f"If {subject!r} names a subject, such as a patient, pass {option('columns', 'subject=' + subject)}, "
             "which keeps a subject's rows on one side of every split."
         )
     if problems:
         to_drop = [*reading.dropped(), *list(problems)[:_MOST_TO_DROP]]
         sentences.append(
-            f"To leave {'that' if len(problems) == 1 else 'those'} out, pass --drop {shlex.quote(','.join(to_drop))}."
+            f"To leave {'that' if len(problems) == 1 else 'those'} out, pass {option('drop', ','.join(to_drop))}."
         )
     return sentences
 

@@ -6,12 +6,12 @@ from contextlib import suppress
 import numpy as np
 from PIL import Image, ImageSequence
 
-from ..images import even_sample
+from ...core.errors import DaermError
+from ..images import even_sample, open_image
 from .overlap import MANY
 
-_DIM_BELOW = 4096  # of 65535
+_DIM_UP_TO = 16  # of 255, which is what 12 bits of 16 become
 _TIFF_SAMPLE = 200
-_BITS_PER_SAMPLE = 258  # the number of that tag in a TIFF
 # A file that cannot be read is reported where it is decoded, and is passed over here.
 _UNREADABLE = (OSError, ValueError, EOFError, SyntaxError, TypeError, Image.DecompressionBombError)
 
@@ -25,31 +25,14 @@ def _dim_range(paths: Sequence[str]) -> str | None:
     """Cameras save 8 to 12 bits in files of 16 or 32. One dark picture proves nothing, so this looks at many."""
     peaks = []
     for path in even_sample(paths):
-        with suppress(*_UNREADABLE), Image.open(path) as image:
-            if image.mode.startswith("I"):
-                peaks.append(int(np.asarray(image).max()))
-            elif _has_deep_colour(image):
-                # Pillow keeps only the high byte of each value, so this is the most that the peak can be.
-                high_byte = int(np.asarray(image.convert("RGB")).max())
-                peaks.append(256 * high_byte + 255)
-    if not peaks or max(peaks) >= _DIM_BELOW:
+        with suppress(DaermError):
+            peaks.append(int(np.asarray(open_image(path)).max()))
+    if not peaks or max(peaks) > _DIM_UP_TO:
         return None
     return (
-        f"The images' values run from 0 to {max(peaks)} at most, in files whose range is 0 to 65535, so they would be "
-        "nearly black. Scale them to that range, or save them with 8 bits."
+        f"The images' brightest values are {max(peaks)} of 255, so they would be nearly black. Files of 16 bits may "
+        "use only part of their range. Scale them to all of it, or save them with 8 bits."
     )
-
-
-def _has_deep_colour(image: Image.Image) -> bool:
-    """Whether a file that has not been decoded yet stores 16 bits for each colour. Pillow's mode does not say."""
-    if image.format == "TIFF":
-        return 16 in image.tag_v2.get(_BITS_PER_SAMPLE, ())  # type: ignore[attr-defined]
-    if image.format not in ("PNG", "PPM"):
-        return False
-    decoder_arguments = image.tile[0][3]  # type: ignore[attr-defined]
-    if image.format == "PNG":
-        return ";16" in decoder_arguments  # the raw mode, such as RGB;16B
-    return decoder_arguments[-1] == 65535  # the value of white
 
 
 def _stacks(paths: Sequence[str]) -> str | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...core.errors import DaermError, few, warn
+from ...core.errors import DaermError, few, option, warn
 from ...networks.choice import DEFAULT_BACKBONE, is_large
 from ...settings.declared import Settings
 from ...settings.reading import Reading
@@ -61,7 +61,9 @@ def findings(dataset: Dataset, is_for_scoring: bool = False) -> Iterator[Finding
     """
     yield from map(_stop, dataset.doubts)
     if len(dataset.classes) < 2 and not is_for_scoring:
-        yield _stop(f"There is only the class {dataset.classes[0]!r}. Check the labels, or name the --layout.")
+        yield _stop(
+            f"There is only the class {dataset.classes[0]!r}. Check the labels, or name the {option('layout')}."
+        )
     yield from _classes_spelt_alike(dataset)
     yield from _odd_domain_names(dataset.names)
     yield from _marks_for_no_label(dataset.classes)

@@ -13,10 +13,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ...core.devices import upload
-from ...core.errors import DaermError
+from ...core.errors import DaermError, option
 from ...core.prefetch import prefetch
 from ...core.progress import progress
-from ...core.ranks import ALONE, Ranks
+from ...core.ranks import Ranks, current_ranks
 from ..inputs import Inputs, in_batches
 from .plans import Batch, Plan
 from .support import Frozen, Support
@@ -38,8 +38,6 @@ class Feed:
     device : torch.device
     workers : int
         How many processes may read ahead.
-    ranks : Ranks
-        The processes that share each step.
     labels : sequence of arrays
         The labels of each source. Without them, nothing that the feed gives holds a label.
     """
@@ -47,14 +45,13 @@ class Feed:
     sources: Sequence[Inputs]
     device: torch.device
     workers: int = 0
-    ranks: Ranks = ALONE
     labels: Sequence[np.ndarray] = ()
 
     def steps(self, draw: Callable[[int], Plan], numbers: Sequence[int]) -> Iterator[Batch]:
         """The batch of `draw(number)` for each of these steps."""
-        load = functools.partial(self._load_step, draw)
+        load = functools.partial(self._load_step, draw, current_ranks())
         for plan, arrays in prefetch(load, numbers, self._workers):
-            yield Batch.of(plan, self.ranks, self._uploaded(arrays))
+            yield Batch.of(plan, self._uploaded(arrays))
 
     def stream(self, draw: Callable[[int], Part], numbers: Sequence[int]) -> Iterator[dict[str, Tensor]]:
         """The inputs `x` and any `labels` of `draw(number)`, for each number."""
@@ -69,7 +66,7 @@ class Feed:
         """The first `limit` inputs of a source. Splits are shuffled, so these are a random sample."""
         size = len(self.sources[source])
         if size == 0:
-            raise DaermError("A domain has no inputs to build its prototype from. Raise --holdout_fraction.")
+            raise DaermError(f"A domain has no inputs to build its prototype from. Raise {option('holdout_fraction')}.")
         return _FedSupport(self, source, np.arange(min(size, limit)), position)
 
     def some(self, total: int) -> list[list[Tensor]]:
@@ -88,22 +85,22 @@ class Feed:
 
     def digests(self) -> list[str]:
         """A hash of each source's content."""
-        return self.ranks.on_first(lambda: [source.digest() for source in self.sources])
+        return current_ranks().on_first(lambda: [source.digest() for source in self.sources])
 
     def progress(self, items: Iterable[Any], label: str, **options: Any) -> tqdm:
         """A progress bar that only the first process shows."""
-        return progress(items, label, show=self.ranks.rank == 0, **options)
+        return progress(items, label, show=current_ranks().is_first, **options)
 
     @property
     def _workers(self) -> int:
         return self.sources[0].useful_workers(self.workers)
 
-    def _load_step(self, draw: Callable[[int], Plan], number: int) -> tuple[Plan, dict[str, Any]]:
+    def _load_step(self, draw: Callable[[int], Plan], ranks: Ranks, number: int) -> tuple[Plan, dict[str, Any]]:
         plan = draw(number)
-        needed_inputs, arrays = plan.lay_out(self.ranks)
-        if len(arrays["row_weights"]) < self.ranks.size:
+        needed_inputs, arrays = plan.lay_out(ranks)
+        if len(arrays["row_weights"]) < ranks.size:
             raise DaermError(
-                f"A step has fewer inputs than the {self.ranks.size} processes. "
+                f"A step has fewer inputs than the {ranks.size} processes. "
                 "Raise batch_size and proto_batch_size, or use fewer processes."
             )
         arrays.update(self._packed(plan, needed_inputs))
@@ -163,7 +160,7 @@ class _FedSupport(Support):
         # Kept, because every evaluation asks again.
         if network not in self._outputs:
             count = len(self.indices)
-            ranks = self.feed.ranks if count >= self.feed.ranks.size else ALONE
+            ranks = current_ranks() if count >= current_ranks().size else Ranks()
             own_batches = self._read(self.indices[ranks.share(count)])
             own_outputs = torch.cat(list(network(own_batches)))
             self._outputs[network] = ranks.gather(own_outputs, count).cpu()

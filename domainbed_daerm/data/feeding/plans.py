@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from ...core.devices import at_least_float32
-from ...core.ranks import Ranks
+from ...core.ranks import Ranks, current_ranks
 from ...core.seeding import seeded
 
 
@@ -96,7 +96,6 @@ class Batch:
     sizes: list[int]  # the number of rows in each group
     is_blended: bool
     matched_groups: list[int]  # `matched`, on the host
-    ranks: Ranks
     groups: Tensor  # for each row of `x`, its group
     domains: Tensor  # the positions of the step's training domains
     partners: Tensor  # for each group, the one that it is blended with
@@ -109,7 +108,7 @@ class Batch:
     has_prototype: Tensor | None = None  # for each group; with None, all have theirs
 
     @classmethod
-    def of(cls, plan: Plan, ranks: Ranks, uploaded: Mapping[str, Tensor]) -> "Batch":
+    def of(cls, plan: Plan, uploaded: Mapping[str, Tensor]) -> "Batch":
         """`uploaded` holds the arrays of `plan.lay_out`, the inputs `x` that it asked for, and any `labels`."""
         tensors = dict(uploaded)
         x = tensors.pop("x")
@@ -117,17 +116,18 @@ class Batch:
         is_blended = bool((plan.weights < 1).any())
         if is_blended:
             row_weights = tensors["row_weights"]
-            x = _blend(x, pairs, row_weights[ranks.share(len(row_weights))])
+            x = _blend(x, pairs, row_weights[current_ranks().share(len(row_weights))])
         group_sizes = plan.sizes[plan.left].tolist()
-        return cls(x, group_sizes, is_blended, np.flatnonzero(plan.matched).tolist(), ranks, **tensors)
+        return cls(x, group_sizes, is_blended, np.flatnonzero(plan.matched).tolist(), **tensors)
 
     def whole(self, outputs: Tensor) -> Tensor:
         """A network's outputs for the rows of all processes, from its outputs for `x`."""
-        return self.ranks.gather(at_least_float32(outputs), sum(self.sizes))
+        return current_ranks().gather(at_least_float32(outputs), sum(self.sizes))
 
     def seeded(self, seed: int, step: int) -> AbstractContextManager[None]:
         """The context for a step's dropout, which differs between processes and is the same after a resume."""
-        return seeded(seed + step * self.ranks.size + self.ranks.rank, self.x.device)
+        ranks = current_ranks()
+        return seeded(seed + step * ranks.size + ranks.rank, self.x.device)
 
 
 def _blend(inputs: Tensor, pairs: Tensor, weights: Tensor) -> Tensor:

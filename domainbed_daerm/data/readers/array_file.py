@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.errors import DaermError, warn
+from ...core.errors import DaermError, option, refuse_later_version, warn
 from ...settings.declared import Settings
 from ...settings.reading import Reading, warn_of_kept_reading
 from ...storage.upgrades.datasets import upgraded_features_header
@@ -58,7 +58,9 @@ class ArrayFile:
             elif name.lower() in self.arrays:
                 self.arrays[_ROLE_OF_COLUMN.get(column, column)] = self.arrays[name.lower()]
             else:
-                raise DaermError(f"{origin} has no array `{name}`, only {', '.join(self.arrays)}. Check --columns.")
+                raise DaermError(
+                    f"{origin} has no array `{name}`, only {', '.join(self.arrays)}. Check {option('columns')}."
+                )
 
     @classmethod
     def load(cls, path: Path, reading: Reading) -> "ArrayFile":
@@ -84,7 +86,7 @@ class ArrayFile:
             if name in self.arrays:
                 return self.arrays[name]
         present = ", ".join(self.arrays) or "none"
-        raise DaermError(f"{self.origin} has no array `{role}`, only {present}. Rename, or use --columns.")
+        raise DaermError(f"{self.origin} has no array `{role}`, only {present}. Rename, or use {option('columns')}.")
 
     def where(self, row: int) -> str:
         """The file and number of a row, for a message."""
@@ -95,8 +97,7 @@ class ArrayFile:
         if "daerm" not in self.arrays:
             return None
         stored = json.loads(str(self.arrays["daerm"]))
-        if stored["version"] > FORMAT_VERSION:
-            raise DaermError(f"{self.origin} has a format version from a later release. Upgrade domainbed-daerm.")
+        refuse_later_version(stored["version"], FORMAT_VERSION, self.origin)
         return upgraded_features_header(stored)
 
     def inputs(self, settings: Settings, known_shape: tuple[int, ...] | None = None) -> TensorInputs:

@@ -3,7 +3,6 @@
 import numbers
 import os
 import re
-import shlex
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ...core.errors import DaermError, few, warn
+from ...core.errors import DaermError, few, option, warn
 from ...settings.reading import Reading
 from ..csv_writing import from_cell
 from ..images import EXTENSIONS
@@ -226,8 +225,8 @@ class Cells:
     def _refuse_image_files(self, distinct: list[object]) -> None:
         if distinct and all(os.path.splitext(str(cell))[1].lower() in EXTENSIONS for cell in distinct[:_FEW_CODES]):
             raise self._error(
-                f"names images, such as {distinct[0]!r}. To train on those, give a file with --columns "
-                f"path={shlex.quote(self.name)}. To train on the other columns, {self._dropping}."
+                f"names images, such as {distinct[0]!r}. To train on those, give a file with "
+                f"{option('columns', 'path=' + self.name)}. To train on the other columns, {self._dropping}."
             )
 
     def _warn_of_lookalikes(self, categories: list[str]) -> None:
@@ -240,14 +239,12 @@ class Cells:
 
     @property
     def _dropping(self) -> str:
-        return f"leave the column out with --drop {shlex.quote(self.name)}"
+        return f"leave the column out with {option('drop', self.name)}"
 
     def _too_many_categories(self, count: int) -> DaermError:
         advice = f"Group them, or {self._dropping}."
         if count < self.cells.count():
-            advice += (
-                f" If it names a subject, such as a patient, pass --columns {shlex.quote(f'subject={self.name}')}."
-            )
+            advice += f" If it names a subject, such as a patient, pass {option('columns', 'subject=' + self.name)}."
         return self._error(f"has {count} different texts, and at most {MOST_CATEGORIES} can be categories. {advice}")
 
     def _error(self, predicate: str) -> DaermError:
@@ -260,7 +257,7 @@ class _NotANumber(DaermError):
     def __init__(self, column: str, cell: str = "") -> None:
         super().__init__(
             f"The column {column!r} holds numbers, but also {cell}. Write a number there, or say that it is missing "
-            "with --na_values."
+            f"with {option('na_values')}."
         )
         self.cell = cell
 

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 import numpy as np
 import pandas as pd
 
-from ...core.errors import DaermError, warn
+from ...core.errors import DaermError, option, warn
 from .cells import MISSING_NUMBER, MISSING_TEXT, Origin, as_name
 from .numbers import marks_shown, number_in
 from .roles import USUAL_NAMES, column_key
@@ -53,7 +53,7 @@ class DelimitedFile:
         self._content = text.encode()  # io.StringIO would take four times the memory
         head = list(itertools.islice(self._lines(), _HEADER_WITHIN))
         if "\0" in "".join(head):
-            raise DaermError(f"{file} is not a text file. If it is, name its encoding with --encoding.")
+            raise DaermError(f"{file} is not a text file. If it is, name its encoding with {option('encoding')}.")
         self.header = _likeliest_header(head, expected)
         self.names = [" ".join(as_name(name).split()) for name in self.header.names]
         if not any(self.names):

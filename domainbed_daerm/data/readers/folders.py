@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...core.errors import DaermError, few, listed
+from ...core.errors import DaermError, few, listed, option
 from ...core.progress import note
 from ...settings.reading import Reading, warn_of_kept_reading
 from ..images import EXTENSIONS
@@ -113,7 +113,9 @@ def _choose_layout(root: Path, images: ImagesByFolder, reading: Reading) -> list
 
 def _listing_of(images: ImagesByFolder, levels: list[str], reading: Reading) -> Listing:
     if reading.splits and "split" not in levels:
-        raise DaermError("--splits is given, but no folder level holds splits. Name it with --layout.")
+        raise DaermError(
+            f"{option('splits')} is given, but no folder level holds splits. Name it with {option('layout')}."
+        )
     names_by_role = {folder: dict(zip(levels, folder)) for folder in images}
     split_of = _splits_of_folders(names_by_role, reading.split_codes()) if "split" in levels else {}
     listing = Listing()
@@ -135,7 +137,7 @@ def _splits_of_folders(names_by_role: dict[Folder, dict[str, str]], codes: dict[
         split = split_named(names["split"], codes)
         if split is None:
             raise DaermError(
-                f"The folder {names['split']!r} is none of {few(SPLITS)}. Rename or move it, or see --splits."
+                f"The folder {names['split']!r} is none of {few(SPLITS)}. Rename or move it, or see {option('splits')}."
             )
         split_of[folder] = split
     if set(split_of.values()) == {WHOLE}:

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ...core.errors import DaermError, warn
+from ...core.errors import DaermError, option, warn
 from ...core.progress import progress
 from ...settings.reading import Reading, na_values_of
 from ..checks.columns import Rows, column_problem, problems_in_words, refuse_id_as, target_problem
@@ -135,7 +135,8 @@ def _read_features(table: Table, rows: Rows, reading: Reading) -> tuple[Tensor, 
     names = frame.columns.tolist()
     if not names:
         raise DaermError(
-            f"{table.origin.name} has no column of features. For images, name theirs with --columns path=NAME."
+            f"{table.origin.name} has no column of features. For images, "
+            f"name theirs with {option('columns', 'path=NAME')}."
         )
     refuse_repeated(frame.columns[frame.columns.duplicated()].unique().tolist(), table.origin.name)
     na_values = na_values_of(reading.na_values, names)

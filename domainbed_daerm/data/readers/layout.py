@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import NoReturn
 
-from ...core.errors import DaermError, few, listed, warn
+from ...core.errors import DaermError, few, listed, option, warn
 from ..names import WHOLE, likeness, split_in
 
 Folder = tuple[str, ...]  # the names from the root down
@@ -201,4 +201,4 @@ def _described(folders: Folders, levels: list[str]) -> str:
 
 
 def _flag(levels: list[str]) -> str:
-    return f"--layout '{'/'.join(levels)}'"
+    return option("layout", "/".join(levels))

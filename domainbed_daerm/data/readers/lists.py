@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ...core.errors import DaermError
+from ...core.errors import DaermError, option
 from ...settings.reading import Reading
 from ..images import EXTENSIONS
 from ..names import split_in, tidy
@@ -29,7 +29,9 @@ def is_list(text: str) -> bool:
 def read_list(text: str, file: Path, reading: Reading) -> tuple[pd.DataFrame, Origin]:
     """The columns `path` and `label`, from the `text` of `file`."""
     if reading.splits:
-        raise DaermError(f"--splits is for a split column or level, and the list {file} has none. Leave it out.")
+        raise DaermError(
+            f"{option('splits')} is for a split column or level, and the list {file} has none. Leave it out."
+        )
     rows = []
     lines = []
     locate = None

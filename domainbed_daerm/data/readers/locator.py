@@ -2,12 +2,11 @@
 
 import os
 import re
-import shlex
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...core.errors import DaermError
+from ...core.errors import DaermError, option
 from ...settings.reading import Reading
 
 _SEPARATOR = re.compile(r"[\\/]")
@@ -89,9 +88,10 @@ def refuse_misplaced(paths: Sequence[str], file: Path, reading: Reading) -> None
     here = file.absolute().parent
     nearby = [here, *sorted(here.glob("*/")), here.parent]
     fitting = [folder for folder in nearby if os.path.isfile(folder / written)]
-    example = shlex.quote(str(fitting[0])) if fitting else "DIR"
+    example = str(fitting[0]) if fitting else "DIR"
     raise DaermError(
         f"None of the {len(paths)} images that {file} names is there; the first would be {paths[0]}. "
-        f"Name the folder from which its paths start, with --root {example}\n"
-        "If it is a table of features, pass --columns path= or leave that column out with --drop NAME"
+        f"Name the folder from which its paths start, with {option('root', example)}\n"
+        f"If it is a table of features, pass {option('columns', 'path=')} or leave that column out with "
+        f"{option('drop', 'NAME')}"
     )

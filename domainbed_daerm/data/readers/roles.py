@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from ...core.errors import DaermError, few, warn
+from ...core.errors import DaermError, few, option, warn
 from ..columns import Columns
 
 # For each role, the keys of the columns that may play it, in the order of preference.
@@ -78,7 +78,7 @@ def _usual_names(role: str, names: Collection[str], known: Columns | None, is_ma
         return usual
     others = [name for name in names if "split" in name.lower()]
     if is_manifest and len(others) > 1 and set(usual).isdisjoint(map(column_key, names)):
-        warn(f"The columns {few(others)} are ignored. Name one in --columns split=NAME")
+        warn(f"The columns {few(others)} are ignored. Name one in {option('columns', 'split=NAME')}")
         return usual
     return usual + others
 

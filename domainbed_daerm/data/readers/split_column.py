@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-from ...core.errors import DaermError
+from ...core.errors import DaermError, option
 from ..names import TEST, TRAIN, VAL, WHOLE, split_in, split_named
 
 Column = Sequence[str] | None
@@ -26,7 +26,10 @@ def splits_from(split: Column, is_train: Column, where: Callable[[int], str], co
         The split that --splits gives to each code.
     """
     if codes and not split:
-        raise DaermError("--splits is given, but there is no split column. Name it with --columns split=NAME.")
+        raise DaermError(
+            f"{option('splits')} is given, but there is no split column. "
+            f"Name it with {option('columns', 'split=NAME')}."
+        )
 
     def split_of_name(cell: str) -> int | None:
         named = split_named(cell, codes)
@@ -35,11 +38,16 @@ def splits_from(split: Column, is_train: Column, where: Callable[[int], str], co
     by_flag = _read(is_train or [], _split_of_flag, where, "is_train", "Write true or false")
     if not split:
         return by_flag
-    advice = "Write train, val or test, say what each code means with --splits, as in --splits 0=train,1=val,2=test"
+    advice = (
+        f"Write train, val or test, say what each code means with {option('splits')}, "
+        f"as in {option('splits', '0=train,1=val,2=test')}"
+    )
     by_name = _read(split, split_of_name, where, "split", advice)
     for row, (flagged, named) in enumerate(zip(by_flag, by_name)):
         if (flagged == TRAIN) != (named == TRAIN):
-            raise DaermError(f"{where(row)}: split and is_train disagree. Ignore one, as with --columns is_train=")
+            raise DaermError(
+                f"{where(row)}: split and is_train disagree. Ignore one, as with {option('columns', 'is_train=')}"
+            )
     return by_name
 
 
@@ -67,6 +75,6 @@ def _read(
         first = strange_rows[0]
         raise DaermError(
             f"{where(first)}: {name} is {column[first]!r} ({len(strange_rows)} such rows). "
-            f"{advice}, or ignore the column with --columns {name}="
+            f"{advice}, or ignore the column with {option('columns', name + '=')}"
         )
     return [split_of_cell[cell] for cell in column]

@@ -1,7 +1,6 @@
 """The one reader of tables: it sorts the columns by what they are for. A manifest is a table with a column of paths."""
 
 import dataclasses
-import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...core.errors import DaermError, few, warn
+from ...core.errors import DaermError, few, option, warn
 from ...settings.reading import Reading, warn_of_kept_reading
 from ..checks.columns import names_subjects
 from ..columns import Columns
@@ -222,7 +221,8 @@ def _role_places(
         example = ",".join(f"{role}=NAME" for role in lacking)
         raise DaermError(
             f"{source.name} has no header with a column for {' or '.join(lacking)}. The columns found are "
-            f"{few([name for name in source.names if name], 30)}. Name the right ones, as in --columns {example}"
+            f"{few([name for name in source.names if name], 30)}. Name the right ones, "
+            f"as in {option('columns', example)}"
         )
     return places
 
@@ -232,7 +232,9 @@ def _kept_places(names: list[str], keep: Sequence[str], table: str) -> list[int]
     for name in keep:
         place = place_of(name, dict(enumerate(names)), table)
         if place is None:
-            raise DaermError(f"--keep names {name!r}, which is no column of {table}. It has {few(names, 30)}.")
+            raise DaermError(
+                f"{option('keep')} names {name!r}, which is no column of {table}. It has {few(names, 30)}."
+            )
         places.append(place)
     return places
 
@@ -262,7 +264,7 @@ def _warn_of_dropped_subjects(dropped: Mapping[str, pd.Series]) -> None:
         if names_subjects(name, column):
             warn(
                 f"The dropped column {name!r} looks like an id that repeats. If it names a subject, such as a patient, "
-                f"then one subject is both trained and validated on. Pass --columns {shlex.quote(f'subject={name}')}, "
+                f"then one subject is both trained and validated on. Pass {option('columns', 'subject=' + name)}, "
                 "and do not drop it."
             )
 

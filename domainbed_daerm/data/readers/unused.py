@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from ...core.errors import few, warn
+from ...core.errors import few, option, warn
 
 _FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
 
@@ -22,7 +22,8 @@ def warn_of_unused_sites(origin: object, noun: str, unused: Mapping[str, Sequenc
     if names:
         warn(
             f"{origin} has no `domain`, so all its rows count as one site, and the {noun} {few(names)} is not used. "
-            "If that names the sites, call it `domain` or pass --columns domain=NAME. If not, pass --columns domain="
+            f"If that names the sites, call it `domain` or pass {option('columns', 'domain=NAME')}. If not, "
+            f"pass {option('columns', 'domain=')}"
         )
 
 

@@ -3,12 +3,15 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from ...core.errors import DaermError
+from ...report.records import Record
+from ...report.runs import Run
+from ...report.selection import leaving_one_out_scores, training_domain_score
 from .rule import Round, rounds_for, survivors
 from .schedule import Schedule
-from .scores import Record, by_leaving_one_out, by_training_domains
 
 TRAINING_DOMAIN = "training-domain"
 LEAVE_ONE_OUT = "leave-one-out"
@@ -51,6 +54,14 @@ class Findings:
     abandoned: set[Probe] = field(default_factory=set)
 
 
+def best_score(records_by_job: list[list[Record]], test_env: int, selection: str) -> float:
+    """A draw's best validation score so far, by the same rule as the report's."""
+    if selection == TRAINING_DOMAIN:
+        return max(map(training_domain_score, records_by_job[0]))
+    runs = [Run("", Path(), records[0]["args"], records, is_done=True) for records in records_by_job]
+    return max(leaving_one_out_scores(runs, test_env).values())
+
+
 class Cell:
     """The draws that compete for one dataset, algorithm, trial and test domain.
 
@@ -90,15 +101,13 @@ class Cell:
 
     def rank(self, number: int, findings: Findings) -> None:
         """Decide a round. Only this cell's contenders count: another cell kept its own by this one's test domain."""
-        score = by_leaving_one_out if self.selection == LEAVE_ONE_OUT else by_training_domains
         scores = {}
         unranked = []
         for draw, probes in self.probes(number).items():
             if findings.abandoned.intersection(probes):
                 unranked.append(draw)
             elif all(probe in findings.records for probe in probes):
-                records = [record for probe in probes for record in findings.records[probe]]
-                scores[draw] = score(records, self.test_env)
+                scores[draw] = best_score([findings.records[probe] for probe in probes], self.test_env, self.selection)
             else:
                 self.is_waiting = True
                 return

@@ -5,9 +5,9 @@ import shlex
 from pathlib import Path
 
 from ...core.errors import DaermError
+from ...report.records import Record
 from ..commands import Command
 from .halving import Probe
-from .scores import Record
 
 
 def shortened(job: Command, steps: int, folder: Path) -> Command:

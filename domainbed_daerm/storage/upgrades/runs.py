@@ -40,7 +40,7 @@ def upgraded_description(stored: Mapping[str, Any], now: Mapping[str, Any], earl
     An option that did not exist yet had its default. A digest that was not taken cannot be compared, and counts as
     equal. That of the data counts as equal if the earlier fingerprints are.
     """
-    default_options = Job(data="", output_dir="").identity()
+    default_options = Job().identity()
     upgraded = {**now, **default_options, **stored}
     if "data_digest" not in stored:
         has_changed = any(stored.get(name, value) != value for name, value in earlier().items())

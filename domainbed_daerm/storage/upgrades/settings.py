@@ -8,7 +8,6 @@ BEFORE_DECLARED = {
     "normalise_all": False,
     "feature_dim": None,
     "proto_blends": 0.5,
-    "proto_augmented": True,
     "proto_sketch": 0.0,
 }
 # The defaults of DAERM, DAMMD and DACORAL that have changed since. Those of DAERMPlus have not.
@@ -52,6 +51,8 @@ def upgraded_hparams(hparams: Mapping[str, Any]) -> Mapping[str, Any]:
     """
     if hparams.keys() >= _FIRST_ADAPTIVE and "feature_dim" not in hparams:
         return {"centred_scale": None, **BEFORE_DECLARED, **hparams}
+    if "proto_augmented" in hparams:  # it had no say in what a trained model predicts
+        return {name: value for name, value in hparams.items() if name != "proto_augmented"}
     return hparams
 
 
