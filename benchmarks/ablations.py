@@ -18,16 +18,15 @@ from runs import score, selected, train_missing
 from sklearn.manifold import TSNE
 
 from domainbed_daerm import DaermError, load
-from domainbed_daerm.data.builders.lt_imagenet import PaperLongTail
-from domainbed_daerm.data.csv_writing import write_csv
+from domainbed_daerm.data.large_scale import PaperLongTail
 from domainbed_daerm.data.names import SPLITS
 from domainbed_daerm.data.readers.folders import read_class_tree
 from domainbed_daerm.data.sources import open_dataset
-from domainbed_daerm.report.rendering import render
-from domainbed_daerm.report.tables import Table
+from domainbed_daerm.data.text import write_csv
+from domainbed_daerm.report.tables import Table, render
 from domainbed_daerm.settings.declared import Settings
 from domainbed_daerm.settings.job import Job
-from domainbed_daerm.storage.atomic import replacing, write_text
+from domainbed_daerm.storage.files import replacing, write_text
 
 METHODS = ("ERM", "MMD", "CORAL", "DAERM")
 SOURCES = ("none", "random", "mean", "softmax", "prototype")

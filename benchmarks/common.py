@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from domainbed_daerm.core.processes import usable_cores
-from domainbed_daerm.plugin.checkout import find_checkout
+from domainbed_daerm.plugin.fit import find_checkout
 
 
 def use_domainbed() -> None:

@@ -31,10 +31,9 @@ from safetensors.torch import save_file
 from torch import profiler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from domainbed_daerm.networks.fast.recorder import PATIENCE
-from domainbed_daerm.report.records import read_run
-from domainbed_daerm.report.rendering import render
-from domainbed_daerm.report.tables import Table
+from domainbed_daerm.networks.graphs import PATIENCE
+from domainbed_daerm.report.runs import read_run
+from domainbed_daerm.report.tables import Table, render
 
 ON_GPU = torch.cuda.is_available()
 PACS_SIZES = (2048, 2344, 1670, 3929)

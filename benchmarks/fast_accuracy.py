@@ -10,9 +10,8 @@ from pathlib import Path
 import pandas as pd
 from common import command, hardware
 
-from domainbed_daerm.report.records import read_run
-from domainbed_daerm.report.rendering import render
-from domainbed_daerm.report.tables import Score, Table
+from domainbed_daerm.report.runs import read_run
+from domainbed_daerm.report.tables import Score, Table, render
 
 SHARED_SETTINGS = {"lr": 3e-4, "eval_train_points": 16, "weight_average": True}
 WAYS = {

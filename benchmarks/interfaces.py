@@ -25,7 +25,7 @@ from sklearn.preprocessing import StandardScaler
 
 from domainbed_daerm import DAClassifier
 from domainbed_daerm.cli import main as daerm
-from domainbed_daerm.networks.fast.forward import uses_bf16
+from domainbed_daerm.networks.fast import uses_bf16
 
 DINOV2 = "facebook/dinov2-small"
 PRECISION = "bfloat16" if uses_bf16(None, torch.device(DEVICE)) else "float32, for want of bfloat16"

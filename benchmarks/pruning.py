@@ -13,12 +13,9 @@ from pathlib import Path
 import pandas as pd
 
 from domainbed_daerm import DaermError
-from domainbed_daerm.launchers.pruning.halving import SELECTIONS, Cell, Findings, Halving, Probe, SweepJob
-from domainbed_daerm.launchers.pruning.schedule import schedule_of
-from domainbed_daerm.report.records import score
-from domainbed_daerm.report.runs import Run, find_runs
-from domainbed_daerm.report.selection import METHODS
-from domainbed_daerm.report.statistics import margin_of
+from domainbed_daerm.launchers.halving import SELECTIONS, Cell, Findings, Halving, Probe, SweepJob, schedule_of
+from domainbed_daerm.report.runs import Run, find_runs, score
+from domainbed_daerm.report.selection import METHODS, margin_of
 
 Runs = dict[SweepJob, Run]
 

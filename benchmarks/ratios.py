@@ -10,8 +10,7 @@ from typing import NamedTuple
 import torch
 from common import hardware, use_domainbed
 
-from domainbed_daerm.report.rendering import render
-from domainbed_daerm.report.tables import Table
+from domainbed_daerm.report.tables import Table, render
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

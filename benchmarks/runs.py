@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from domainbed_daerm.report.records import read_run
+from domainbed_daerm.report.runs import read_run
 from domainbed_daerm.report.tables import Score
 from domainbed_daerm.settings.job import Job
 from domainbed_daerm.training.runs import train_all

@@ -15,9 +15,8 @@ import numpy as np
 from common import hardware
 from PIL import Image
 
-from domainbed_daerm.data.csv_writing import write_csv
-from domainbed_daerm.report.rendering import render
-from domainbed_daerm.report.tables import Table
+from domainbed_daerm.data.text import write_csv
+from domainbed_daerm.report.tables import Table, render
 
 _FILES = 1000
 _CLASSES = 1261

@@ -34,11 +34,11 @@ from domainbed_daerm.algorithm.first_phase import Driver
 from domainbed_daerm.core.processes import usable_cores
 from domainbed_daerm.core.progress import progress
 from domainbed_daerm.data import in_memory
-from domainbed_daerm.data.feeding.feed import Feed
+from domainbed_daerm.data.feed import Feed
 from domainbed_daerm.settings.declared import Settings
 from domainbed_daerm.settings.job import Training
 from domainbed_daerm.settings.reading import Reading
-from domainbed_daerm.storage.atomic import replacing, write_text
+from domainbed_daerm.storage.files import replacing, write_text
 from domainbed_daerm.training.preparation import prepare_on
 from domainbed_daerm.variants.rehearsing import rehearse
 

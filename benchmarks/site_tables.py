@@ -3,7 +3,7 @@
 import pandas as pd
 from site_protocol import KINDS, WHOLE
 
-from domainbed_daerm.report.statistics import margin_of
+from domainbed_daerm.report.selection import margin_of
 from domainbed_daerm.report.tables import Table
 
 PEERS = ("logistic regression", "extra trees", "gradient boosting")

@@ -32,8 +32,8 @@ from domainbed_daerm import fit
 from domainbed_daerm.core.processes import usable_cores
 from domainbed_daerm.core.progress import progress
 from domainbed_daerm.model import Model
-from domainbed_daerm.report.rendering import render
-from domainbed_daerm.storage.atomic import write_text
+from domainbed_daerm.report.tables import render
+from domainbed_daerm.storage.files import write_text
 
 Row = dict[str, Any]
 

@@ -15,7 +15,7 @@ from ratios import DEVICE, Row, compared, print_rows, side_by_side
 from torch import Tensor
 
 from domainbed_daerm import ERM, DAMatch, coral_penalty, mmd_penalty
-from domainbed_daerm.data.feeding.support import Support
+from domainbed_daerm.data.feed import Support
 from domainbed_daerm.networks.backbones import without_weights
 
 PENALTIES = {"CORAL": coral_penalty, "MMD": mmd_penalty}

@@ -19,8 +19,7 @@ import pandas as pd
 from common import hardware
 
 from domainbed_daerm import fit
-from domainbed_daerm.report.rendering import render
-from domainbed_daerm.report.tables import Table
+from domainbed_daerm.report.tables import Table, render
 
 _COLUMNS = 100
 _BLOCK = 5000  # rows

@@ -29,9 +29,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from .adapters.any_module import adapt
-    from .adapters.base import Adapter
-    from .adapters.registry import register_adapter
-    from .algorithm.registry import register_algorithm
+    from .adapters.base import Adapter, register_adapter
     from .comparing import compare
     from .core.errors import DaermError
     from .estimator import DAClassifier
@@ -42,6 +40,7 @@ if TYPE_CHECKING:
     from .training.fitting import fit
     from .variants.daerm import DACORAL, DAERM, DAMMD, DAControl, DAERMPlus, DAMatch
     from .variants.erm import ERM
+    from .variants.registry import register_algorithm
 
 # The module of each name that is not an algorithm's.
 _HOMES = {
@@ -56,7 +55,7 @@ _HOMES = {
     "load": ".model",
     "mmd_penalty": ".paper.penalties",
     "register": ".plugin.registration",
-    "register_adapter": ".adapters.registry",
+    "register_adapter": ".adapters.base",
 }
 
 

@@ -9,17 +9,13 @@ import pandas as pd
 
 from .core.errors import DaermError
 from .core.progress import progress, progress_hidden, say
+from .report.contents import verdict
 from .report.runs import Run
-from .report.selection import as_table, best_checkpoint
-from .report.statistics import Gain, differences
-from .report.verdict import verdict
-from .settings.job import RECOMMENDED
-from .settings.metrics import METRICS
+from .report.selection import Gain, as_table, best_checkpoint, differences
+from .settings.job import METRICS, RECOMMENDED
 from .training.fitting import called_from_python, job_and_data
-from .training.holding_out import BASELINE, Fold, Plan
-from .training.journal import Journal, Record
-from .training.loop import Loop
-from .training.peers import peer_record
+from .training.holding_out import BASELINE, Fold, Plan, peer_record
+from .training.loop import Journal, Loop, Record
 from .training.preparation import prepare_on
 
 _DECIDED_HERE = ("algorithm", "seed", "trial_seed", "train_envs", "val_envs", "test_envs")

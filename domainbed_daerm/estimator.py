@@ -18,7 +18,7 @@ from .core.errors import DaermError, few, warn
 from .core.progress import progress_hidden
 from .data.in_memory import refuse_other_orders
 from .data.names import spelt_as_in
-from .evaluation.site_model import SiteModel
+from .evaluation.predicting import SiteModel
 from .settings.job import RECOMMENDED
 from .training.fitting import fit
 

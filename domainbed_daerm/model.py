@@ -8,34 +8,33 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from .adapters.screening import junk_warning
-from .adapters.site import SiteInputs
+from .adapters.site import SiteInputs, junk_warning
 from .algorithm.predicting import Predictor
-from .algorithm.registry import find_algorithm
 from .core.devices import device_of, usual_modes
 from .core.errors import DaermError, warn
 from .core.seeding import seeded
-from .data.column_transform import ColumnTransform
-from .data.domains import Domain
-from .data.feeding.support import Support
-from .data.files import ImageFiles
+from .data.columns import ColumnTransform
+from .data.dataset import Domain, as_stored, labels_of
+from .data.feed import Support
+from .data.few_labels import labelled_rows, labels_beside
+from .data.images import ImageFiles
+from .data.in_memory import of_one_site
+from .data.in_memory import unlabelled as opened
 from .data.inputs import Inputs
-from .data.intake import Intake, is_frame
-from .data.labels import as_stored, labels_of
+from .data.intake import Intake
 from .data.preprocessing import Preprocessing
-from .data.readers.other_formats import is_parquet
+from .data.readers.formats import is_parquet
 from .data.sites import Unlabelled
-from .evaluation.findings import Findings
-from .evaluation.predicting import Predictions, Site, predictions_for
-from .evaluation.preparing import SitePreparer
-from .evaluation.site_model import SiteModel
+from .evaluation.predicting import Findings, Predictions, Site, SiteModel, SitePreparer, predictions_for
 from .networks.backbones import without_weights
 from .settings.declared import DECLARED, LOOP, names_in
 from .storage.models import StoredModel, predicting_part, read_model, write_model
 from .variants.erm import ERM
+from .variants.registry import find_algorithm
 
 # A stored model has its averaged weights as its only ones, and predicts in full precision.
 _FOR_PREDICTING = {"bf16": False, "fast": False, "proto_redraw": 0, "weight_average": False}
@@ -162,11 +161,9 @@ class Model(nn.Module):
         if labels is None and not is_table:
             return self.adapt_to(unlabelled, class_mix)
 
-        from .data import few_labels, in_memory  # pandas is slow to import.
-
-        unlabelled, labels = few_labels.labels_beside(unlabelled, labels)
-        site = in_memory.of_one_site(unlabelled, self.intake, self.trained.settings)
-        known = None if labels is None else few_labels.labelled_rows(site.inputs, labels, self.classes, self.labels)
+        unlabelled, labels = labels_beside(unlabelled, labels)
+        site = of_one_site(unlabelled, self.intake, self.trained.settings)
+        known = None if labels is None else labelled_rows(site.inputs, labels, self.classes, self.labels)
         return self.adapt_to(self.read(site.inputs, "Adapting"), class_mix, site.names, labelled=known)
 
     @torch.no_grad()
@@ -275,12 +272,10 @@ class Model(nn.Module):
         numpy.ndarray
             A row for each input, and a column for each of `labels`.
         """
-        from .data.in_memory import unlabelled  # pandas is slow to import.
-
         settings = self.trained.settings
-        inputs = unlabelled(x, domains, self.intake, settings)
+        inputs = opened(x, domains, self.intake, settings)
         site_column = domains if isinstance(domains, str) else None
-        adapted_to = None if support is None else unlabelled(support, site_column, self.intake, settings)
+        adapted_to = None if support is None else opened(support, site_column, self.intake, settings)
         return self.classify(inputs, adapted_to, class_mix).probabilities
 
     def classify(
@@ -357,9 +352,7 @@ class Model(nn.Module):
         Tensor
             One batch of inputs, on the model's device.
         """
-        from .data.in_memory import unlabelled  # pandas is slow to import.
-
-        inputs = unlabelled(paths, None, self.intake, self.trained.settings).inputs
+        inputs = opened(paths, None, self.intake, self.trained.settings).inputs
         return torch.cat(list(self.read(inputs, "Reading")))
 
     def read(self, inputs: Inputs, label: str) -> Iterator[Tensor]:
@@ -398,7 +391,7 @@ class Model(nn.Module):
 def _is_table(source: Any) -> bool:
     """Whether the inputs are a DataFrame or a file, either of which may name sites."""
     if not isinstance(source, (str, os.PathLike)):
-        return is_frame(source)
+        return isinstance(source, pd.DataFrame)
     path = Path(source).expanduser()
     return path.is_file() or is_parquet(path)
 

@@ -11,9 +11,9 @@ from helpers import CHECKOUT, records_of
 from hypothesis import HealthCheck, settings
 
 from domainbed_daerm import register
-from domainbed_daerm.adapters import registry as adapter_registry
-from domainbed_daerm.algorithm import registry
+from domainbed_daerm.adapters import base as adapter_registry
 from domainbed_daerm.cli import main
+from domainbed_daerm.variants import registry
 
 # The tests use a GPU if there is one, and compare its results with the CPU's, which TF32 would blur.
 os.environ["NVIDIA_TF32_OVERRIDE"] = "0"

@@ -16,9 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import TensorDataset
 
 from domainbed_daerm.algorithm.first_phase import Driver
-from domainbed_daerm.algorithm.registry import registered
-from domainbed_daerm.data.feeding.feed import Feed
+from domainbed_daerm.data.feed import Feed
 from domainbed_daerm.data.inputs import TensorInputs
+from domainbed_daerm.variants.registry import registered
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ALGORITHMS = registered()

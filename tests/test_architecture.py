@@ -13,7 +13,7 @@ from helpers import ROOT
 import domainbed_daerm
 from domainbed_daerm import DAERM, DaermError, DAERMPlus, DAMatch
 from domainbed_daerm.cli import build_parser
-from domainbed_daerm.data.readers.text import read_config
+from domainbed_daerm.data.text import read_config
 from domainbed_daerm.model import Model
 from domainbed_daerm.settings.declared import DECLARED, Settings
 from domainbed_daerm.settings.job import Job

@@ -1,7 +1,5 @@
 """Fitting a trained network to one site: the `Calibrator`, and the test-time baselines, which importing registers."""
 
-from .adabn import AdaBN
-from .t3a import T3A
-from .tent import Tent
+from .baselines import T3A, AdaBN, Tent
 
 __all__ = ["T3A", "AdaBN", "Tent"]

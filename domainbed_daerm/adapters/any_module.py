@@ -8,15 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import DaermError, warn
-from ..data.feeding.support import Support
-from ..data.unwrapping import unlabelled_items
+from ..data.feed import Support
+from ..data.intake import unlabelled_items
 from ..settings.declared import DECLARED
 from . import moments
 from .base import Reference
 from .calibrator import Calibrator
 from .layers import LastLayer, NoLastLayer, independent_copy, sharing_copy, two_logits_from_one
-from .screening import Screened, junk_warning
-from .site import SiteInputs
+from .site import Screened, SiteInputs, junk_warning
 
 Classifier = TypeVar("Classifier", bound=nn.Module)
 

@@ -6,18 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from ..core.errors import DaermError, warn
-from ..data.feeding.feed import Feed
-from ..data.feeding.support import Support
+from ..data.feed import Feed, Support
 from . import moments
-from .base import Reference
-from .columns import ColumnShift, matching, offset_of
-from .labels import with_labels
+from .base import Reference, apply_adapters, steps_named
 from .layers import sharing_copy
-from .objective import PULL, Objective, Rehearsal, minimised, shared_weights
-from .reference import measure_reference
-from .registry import apply_adapters, steps_named
+from .moments import ColumnShift, matching, measure_reference, offset_of
+from .objective import PULL, Objective, Rehearsal, minimised, shared_weights, with_labels
 from .site import SiteInputs
 from .terms import Views
 
@@ -133,6 +130,9 @@ class Calibrator(nn.Module):
         # A state that was trained with another value of `calibrate`, or by an earlier release, may lack a statistic.
         for name in _STATISTICS:
             state_dict.setdefault(prefix + name, getattr(self, name))
+        stored_weights = state_dict.get(f"{prefix}weights")
+        if stored_weights is not None:  # a term that has been added since has no say in a stored model
+            state_dict[f"{prefix}weights"] = pad(stored_weights, (0, 0, 0, len(self.weights) - len(stored_weights)))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     # Adapting

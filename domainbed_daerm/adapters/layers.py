@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import DaermError
-from ..networks.fast.forward import release_recordings
+from ..networks.fast import release_recordings
 
 
 def sharing_copy(network: nn.Module) -> nn.Module:

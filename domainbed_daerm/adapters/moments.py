@@ -1,9 +1,6 @@
-"""Making the early batch norms see a new domain as if it had the training domains' moments.
+"""The statistics of the training sites, and matching a site's batch norms and columns to them."""
 
-Early layers respond to style and late ones to classes. Matching the late ones too would erase a real difference in the
-class mix, so only the first half is matched. After AdaBN (Li et al., 2016) and Schneider et al. (2020).
-"""
-
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
@@ -13,7 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from .layers import unshare
+from .base import Reference
+from .layers import sharing_copy, unshare
+
+# Making the early batch norms see a new domain as if it had the training domains' moments.
+#
+# Early layers respond to style and late ones to classes. Matching the late ones too would erase a real difference in
+# the class mix, so only the first half is matched. After AdaBN (Li et al., 2016) and Schneider et al. (2020).
 
 _SHARE = 0.5  # of the way from the training domains' moments to the support's
 _PRIOR_INPUTS = 4  # a support of this size goes only half as far
@@ -106,3 +109,177 @@ def _tally_inputs(
             with suppress(_PassedAllEarlyNorms), torch.autocast(x.device.type, enabled=False):
                 network(x)
     return tallies
+
+
+# For vectors: moving a site's columns to where the training sites had theirs.
+
+_PRIOR_ROWS = 8  # a support of this size moves the columns half of the way
+_VARIANCE_FLOOR = 0.1  # times a column's variance in training; a column that is constant at a site is not blown up
+_OFFSET_ROUNDS = 6
+
+
+class ColumnShift(nn.Module):
+    """`x * scale + shift`, with a number for each column."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, scale: Tensor, shift: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("scale", scale)
+        self.register_buffer("shift", shift)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The moved rows."""
+        return torch.addcmul(self.shift, x, self.scale)
+
+
+def matching(x: Tensor, column_moments: Tensor) -> tuple[Tensor, Tensor]:
+    """The scale and the shift that give the rows `x` of one site the means and variances of a usual training site.
+
+    This takes the site to have the training mix of classes. Where it has not, the `Calibrator` relies on it less.
+
+    Parameters
+    ----------
+    x : Tensor of shape (rows, columns)
+    column_moments : Tensor of shape (3, columns)
+        See `Reference`.
+    """
+    usual_mean, usual_variance, variance_between = column_moments.to(x)
+    share = len(x) / (len(x) + _PRIOR_ROWS)
+    own_mean = x.mean(0)
+    mean = usual_mean.lerp(own_mean, share)
+    variance = usual_variance.lerp((x - own_mean).square().mean(0), share)
+    floor = _VARIANCE_FLOOR * (usual_variance + variance_between) + torch.finfo(x.dtype).tiny
+    scale = ((usual_variance + floor) / (variance + floor)).sqrt()
+    return scale, usual_mean - scale * mean
+
+
+def offset_of(x: Tensor, network: Callable[[Tensor], Tensor], reference: Reference, share: float) -> Tensor:
+    """The constant o that a site adds to its rows `x`, as a new microphone or sensor may.
+
+    Their mean is o + Σ_c p_c · M_c, where M_c is the mean of class c in training and p is the site's class mix. So
+    this estimates p from the network's predictions, solves for `share` of o, and repeats.
+    """
+    assert reference.class_means is not None and reference.offset_noise is not None
+    trust = len(x) / (len(x) + reference.offset_noise)  # the mean of a small support is mostly noise
+    class_means = reference.class_means.to(x)
+    offset = torch.zeros_like(x[0])
+    for _ in range(_OFFSET_ROUNDS):
+        class_mix = network(x - offset).softmax(1).mean(0).to(x)
+        offset = share * trust * (x.mean(0) - (class_mix[:, None] * class_means).sum(0))
+    return offset
+
+
+def share_due_to_classes(mean: Tensor, class_mix: Tensor, reference: Reference) -> float:
+    """How much of a site's distance from the training sites its class mix explains, from 0 to 1.
+
+    A network predicts a narrow mix both for a site that has one and for a site that is shifted. Only in the first
+    case is the site's `mean` near that of the predicted classes.
+    """
+    assert reference.class_means is not None and reference.class_mix is not None
+    class_means = reference.class_means.cpu().double()
+    mean = mean.cpu().double()
+    distance = (mean - reference.class_mix.cpu().double() @ class_means).square().sum()
+    left_over = (mean - class_mix.double() @ class_means).square().sum()
+    return max(1 - float(left_over / distance.clamp(min=1e-30)), 0.0)
+
+
+# Measuring the statistics of the training domains that adapting uses.
+
+_FITTING_ROUNDS = 20
+# Each class gets this many imaginary inputs, since a small sample misses some classes by chance.
+_PRIOR_OF_A_CLASS = 2
+# With one training domain, nothing shows how large offsets are. They are then taken to be half of an input's deviation.
+_USUAL_OFFSET_NOISE = 4.0
+
+
+@torch.no_grad()
+def measure_reference(network: nn.Module, domains: Iterable[Iterable[Tensor]], with_norms: bool) -> Reference:
+    """Measure the statistics on some training inputs. The network's predictions stand in for their labels.
+
+    Parameters
+    ----------
+    network : torch.nn.Module
+        Maps a batch to logits. It is left as it is.
+    domains : iterable of iterables of Tensor
+        For each training domain, some batches on the network's device.
+    with_norms : bool
+        Whether to measure `moments` too, which takes a second pass.
+    """
+    batches_by_domain = [list(batches) for batches in domains]
+    batches = [x for own_batches in batches_by_domain for x in own_batches]
+    network = sharing_copy(network)
+    probabilities = torch.cat([network(x).float().softmax(1) for x in batches])
+    class_sizes = probabilities.sum(0) + _PRIOR_OF_A_CLASS
+    reference = Reference(class_sizes / class_sizes.sum(), measure(network, batches) if with_norms else None)
+    if batches[0].dim() != 2:
+        return reference
+
+    rows_by_domain = [torch.cat(own_batches) for own_batches in batches_by_domain]
+    positions = torch.cat([torch.full((len(rows),), number) for number, rows in enumerate(rows_by_domain)])
+    classes = probabilities.shape[1]
+    class_means, offset_noise = fit_class_means(torch.cat(batches), probabilities.argmax(1), positions, classes)
+    return dataclasses.replace(
+        reference,
+        column_moments=_column_moments(rows_by_domain),
+        class_means=class_means,
+        offset_noise=offset_noise,
+    )
+
+
+def _column_moments(rows_by_domain: list[Tensor]) -> Tensor:
+    means = torch.stack([rows.mean(0) for rows in rows_by_domain])
+    variances = torch.stack([(rows - mean).square().mean(0) for rows, mean in zip(rows_by_domain, means)])
+    return torch.stack([means.mean(0), variances.mean(0), means.var(0, unbiased=False)])
+
+
+def fit_class_means(x: Tensor, labels: Tensor, domains: Tensor, classes: int) -> tuple[Tensor, float]:
+    """Fit x = M[label] + o[domain] by least squares, with offsets o that average to zero.
+
+    Plain class means would take on the offsets of the domains in which each class is frequent.
+
+    Parameters
+    ----------
+    x : Tensor of shape (inputs, columns)
+    labels, domains : Tensor of shape (inputs,)
+    classes : int
+
+    Returns
+    -------
+    class_means : Tensor of shape (classes, columns)
+        M. A class without inputs gets the mean of all.
+    offset_noise : float
+        The variance that the fit leaves, over the variance of the offsets.
+    """
+    points = x.cpu().double()
+    centre = points.mean(0)
+    points = points - centre
+    labels = labels.cpu().long()
+    domain_names, domains = domains.cpu().unique(return_inverse=True)
+
+    # A round needs only these means and shares, so it does not pass over the points again.
+    domain_count = len(domain_names)
+    plain_class_means = _means_by(labels, classes, points)
+    plain_domain_means = _means_by(domains, domain_count, points)
+    counts = torch.bincount(labels * domain_count + domains, minlength=classes * domain_count)
+    counts = counts.reshape(classes, domain_count).double()
+    domain_mix_of_class = counts / counts.sum(1, keepdim=True).clamp(min=1)
+    class_mix_of_domain = (counts / counts.sum(0)).T
+
+    offsets = torch.zeros_like(plain_domain_means)
+    for _ in range(_FITTING_ROUNDS):
+        class_means = plain_class_means - domain_mix_of_class @ offsets
+        offsets = plain_domain_means - class_mix_of_domain @ class_means
+        offsets -= offsets.mean(0)
+
+    unexplained = float((points - class_means[labels] - offsets[domains]).square().mean())
+    offset_variance = float(offsets.square().mean())
+    offset_noise = unexplained / offset_variance if offset_variance > 0 else _USUAL_OFFSET_NOISE
+    return (class_means + centre).to(x), offset_noise
+
+
+def _means_by(groups: Tensor, group_count: int, points: Tensor) -> Tensor:
+    sums = points.new_zeros(group_count, points.shape[1]).index_add_(0, groups, points)
+    sizes = torch.bincount(groups, minlength=group_count)
+    return sums / sizes.clamp(min=1)[:, None]

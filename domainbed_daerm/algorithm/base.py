@@ -12,17 +12,14 @@ from torch.optim import Optimizer
 
 from ..core.errors import DaermError
 from ..core.seeding import seed_of
-from ..data.feeding.feed import Feed
-from ..data.feeding.plans import Batch
-from ..data.feeding.support import Support
+from ..data.feed import Batch, Feed, Support
 from ..networks.backbones import with_backbone_config
 from ..networks.choice import is_pretrained
 from ..networks.stepper import Stepper
 from ..settings.declared import DECLARED, Settings
 from ..settings.validation import Setting
-from ..storage.status import Status
-from ..storage.upgrades.settings import upgraded_hparams
-from ..storage.upgrades.states import upgrade_state
+from ..storage.models import Status
+from ..storage.upgrades import upgrade_state, upgraded_hparams
 from .encoder import Task
 from .first_phase import Driver
 from .predicting import Classifier

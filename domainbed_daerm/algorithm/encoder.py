@@ -10,10 +10,8 @@ from torch import Tensor, nn
 
 from ..core.devices import at_least_float32
 from ..core.seeding import seeded
-from ..data.feeding.feed import Feed
-from ..data.feeding.plans import Batch
-from ..data.feeding.support import Support
-from ..networks.fast.forward import release_recordings
+from ..data.feed import Batch, Feed, Support
+from ..networks.fast import release_recordings
 from ..networks.stepper import precision
 from ..settings.declared import Settings
 from .first_phase import Driver, FirstPhase, PhaseOne, cached_phase_one

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from ..core.devices import read_back
 from ..core.progress import say
-from ..data.feeding.feed import Feed
-from ..data.feeding.plans import Batch, Plan
-from ..networks.fast.forward import uses_bf16
+from ..data.feed import Batch, Feed, Plan
+from ..networks.fast import uses_bf16
 from ..networks.stepper import Stepper
 from ..settings.declared import Settings
 from ..storage.cache import cached

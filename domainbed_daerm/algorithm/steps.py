@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..core.devices import read_back, upload
 from ..core.ranks import current_ranks
-from ..data.feeding.plans import Batch, Plan
+from ..data.feed import Batch, Plan
 from ..data.splits import balanced_chances
 from ..settings.declared import Settings
 

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from ..core.errors import DaermError
-from ..storage.home import cache_folder, cache_is_on
+from ..storage.files import cache_folder, cache_is_on
 
 # Only these are removed: DAERM_HOME may be a folder that holds other things.
 _CACHE_FILE = re.compile(r"\.?[0-9a-f]{32}\.(safetensors|images|digest|lock|beat)(\..*\.partial)?")

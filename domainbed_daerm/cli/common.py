@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..core.errors import DaermError, few, warn
-from ..settings.metrics import METRICS
+from ..settings.job import METRICS
 
 if TYPE_CHECKING:
-    from ..data.domains import Domain
+    from ..data.dataset import Domain
     from ..data.sites import Unlabelled
     from ..model import Model
 
@@ -164,8 +164,8 @@ def open_for(
     keep
         The columns that are to be carried into the output.
     """
-    from ..data.checks.column_summary import column_lines
     from ..data.sites import open_unlabelled
+    from ..data.summary import column_lines
     from ..settings.reading import Reading
 
     # This --layout names only the sites' level, so it is not the layout of a Reading.

@@ -30,10 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Run what is left of the comparison, then print its tables and its verdict."""
+    from ..report.contents import conclusion
     from ..report.plots import plot_sweep
     from ..report.selection import TRAINING_DOMAIN, select
     from ..report.sweep import read_sweep
-    from ..report.verdict import conclusion
     from ..training.comparison import Comparison
     from ..training.holding_out import BASELINE, Plan
     from ..training.preparation import open_for_job
@@ -53,8 +53,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _shared_job(args: argparse.Namespace) -> Job:
     """What all runs have in common."""
-    from ..data.readers.text import parse_json_object
     from ..data.sources import is_named
+    from ..data.text import parse_json_object
 
     options = {
         "data": args.data if is_named(args.data) else str(path(args.data).absolute()),

@@ -37,10 +37,9 @@ def run(args: argparse.Namespace) -> None:
     """Print the table, and save it with its plot."""
     import pandas as pd
 
-    from ..data.csv_writing import write_csv
+    from ..data.text import write_csv
     from ..report.plots import plot_consistency
-    from ..report.rendering import render
-    from ..report.tables import Score, Table
+    from ..report.tables import Score, Table, render
 
     refuse_run_file(args.plot)
     refuse_run_file(args.output)
@@ -69,7 +68,7 @@ def _of_run(folder: Path, args: argparse.Namespace, envs: Collection[int] | None
     from ..core.devices import choose_device
     from ..evaluation.consistency import consistency
     from ..model import load
-    from ..report.records import read_run
+    from ..report.runs import read_run
     from ..storage.provenance import read_provenance
 
     model = load(folder).to(choose_device(args.device))
@@ -91,7 +90,7 @@ def _of_sweep(args: argparse.Namespace) -> pd.DataFrame:
     import pandas as pd
 
     from ..core.progress import note, progress
-    from ..report.gains import has_prototypes
+    from ..report.results import has_prototypes
     from ..report.selection import TRAINING_DOMAIN, select
     from ..report.sweep import read_sweep
 
@@ -123,11 +122,11 @@ def _averaged(by_run: pd.DataFrame) -> pd.DataFrame:
 
 def _held_out(record: dict[str, Any], moved_data: str | None, intake: Intake, digest: str | None) -> list[HeldOut]:
     """The domains that the run of this record did not train on, split as they were then. `digest` is its data's."""
-    from ..data.checks.summary import summary
     from ..data.identity import data_digest, refuse_other_data
     from ..data.sources import is_named, open_dataset
     from ..data.splits import Splits
     from ..data.standardizing import transformed
+    from ..data.summary import summary
     from ..evaluation.consistency import HeldOut
     from ..evaluation.scoring import with_labels
     from ..plugin.rebuilding import held_out_domains

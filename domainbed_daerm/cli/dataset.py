@@ -6,11 +6,11 @@ import functools
 from typing import TYPE_CHECKING
 
 from ..core.errors import DaermError, few, warn
-from ..storage import catalog
 from .common import DATA_HELP, add_reading, path, positive
 
 if TYPE_CHECKING:
-    from ..data.domains import Dataset
+    from ..data.dataset import Dataset
+    from ..storage.catalog import Entry
 
 _MOST_LISTED = 50  # domains
 
@@ -37,6 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Carry out the chosen action."""
+    from ..storage import catalog
+
     if args.action == "add":
         _add(args)
     elif args.action == "show":
@@ -49,6 +51,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _list() -> None:
+    from ..storage import catalog
+
     entries = catalog.entries()
     if not entries:
         print("No datasets have been added. RotatedDigits is built in.")
@@ -60,9 +64,9 @@ def _list() -> None:
 
 
 def _show(args: argparse.Namespace) -> None:
-    from ..data.checks.summary import summary
     from ..data.sources import Checking, open_checked
     from ..data.splits import HOLDOUT, small_domains, too_small
+    from ..data.summary import summary
     from ..settings.declared import Settings
     from ..settings.reading import Reading
 
@@ -75,6 +79,8 @@ def _show(args: argparse.Namespace) -> None:
 
 
 def _add(args: argparse.Namespace) -> None:
+    from ..storage import catalog
+
     catalog.check_name(args.name)
     source = str(args.data.absolute())
     existing = catalog.entries().get(args.name)
@@ -108,7 +114,7 @@ def _add(args: argparse.Namespace) -> None:
     print(f"Added {args.name}.")
 
 
-def _refuse_other_names(existing: catalog.Entry, dataset: "Dataset") -> None:
+def _refuse_other_names(existing: "Entry", dataset: "Dataset") -> None:
     from ..data.sources import open_dataset
     from ..settings.declared import Settings
 
@@ -121,7 +127,7 @@ def _refuse_other_names(existing: catalog.Entry, dataset: "Dataset") -> None:
 
 def _check_for_domainbed(dataset: "Dataset") -> None:
     """A sweep holds out each domain in turn, and draws splits of its own."""
-    from ..data.checks.task import lonely_domains
+    from ..data.checks import lonely_domains
     from ..data.splits import HOLDOUT, small_domains, too_small
 
     if dataset.domains[0].labels.ndim > 1:

@@ -20,11 +20,11 @@ def run(args: argparse.Namespace) -> None:
     """Train the runs that are not finished, print their tables, and save the plots."""
     print("Rotated digits: 24 runs, each trained on 11 angles and tested on the twelfth.", flush=True)
 
+    from ..report.contents import summary_tables
     from ..report.plots import plot_sweep
-    from ..report.rendering import render
     from ..report.selection import TRAINING_DOMAIN, select
     from ..report.sweep import read_sweep
-    from ..report.verdict import summary_tables
+    from ..report.tables import render
     from ..training.runs import train_all
 
     folder = args.output_dir
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _jobs(folder: Path, steps: int | None) -> list[Job]:
-    from ..data.builders import digits
+    from ..data import digits
 
     jobs = []
     for algorithm in (RECOMMENDED, "ERM"):
@@ -65,7 +65,7 @@ def _jobs(folder: Path, steps: int | None) -> list[Job]:
 
 def _map_of_prototypes(run: Path, output: Path) -> Path:
     from ..algorithm.predicting import Prototype
-    from ..data.builders.digits import rotated_digits
+    from ..data.digits import rotated_digits
     from ..model import load
     from ..report.plots import plot_prototypes
     from ..settings.declared import Settings

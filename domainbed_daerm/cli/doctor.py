@@ -12,9 +12,8 @@ from typing import Any, Literal, NamedTuple
 
 from ..core.errors import DaermError
 from ..plugin import hook
-from ..plugin.checkout import find_checkout
-from ..plugin.fit import why_unfit
-from ..storage.home import cache_folder
+from ..plugin.fit import find_checkout, why_unfit
+from ..storage.files import cache_folder
 
 _ONLY_FOR_SWEEPS = "Only DomainBed's sweeps need this; `daerm compare`, `train` and `predict` work without it."
 
@@ -167,8 +166,8 @@ def _image_stores() -> Finding:
 def _gpu() -> Iterator[Finding]:
     import torch
 
-    from ..networks.fast.forward import accelerate, is_replayed, uses_bf16
-    from ..networks.fast.recorder import PATIENCE
+    from ..networks.fast import accelerate, is_replayed, uses_bf16
+    from ..networks.graphs import PATIENCE
     from ..networks.small import WideResNet
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

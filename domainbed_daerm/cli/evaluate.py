@@ -10,13 +10,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..core.errors import DaermError, few, warn
-from ..settings.metrics import ACCURACY, BALANCED, METRICS, Metric, metrics_to_show
+from ..settings.job import ACCURACY, BALANCED, METRICS, Metric, metrics_to_show
 from .common import DATA_HELP, add_device, add_metric, add_model, add_output, add_reading, check_output, positive
 
 if TYPE_CHECKING:
-    from ..data.domains import Domain
-    from ..evaluation.metrics import Scores
-    from ..evaluation.scoring import Predict
+    from ..data.dataset import Domain
+    from ..evaluation.scoring import Predict, Scores
     from ..model import Model
 
     Adapt = Callable[..., Predict]  # takes a support, and as `doubt` what to tell of anything that looks wrong
@@ -66,9 +65,9 @@ def run(args: argparse.Namespace) -> None:
 
     from ..core.devices import choose_device
     from ..core.progress import progress
-    from ..data.checks.believed import warn_by_site
     from ..data.sites import open_labelled
     from ..data.splits import find_domains, held_out
+    from ..data.standardizing import warn_by_site
     from ..model import load
     from ..settings.reading import Reading
 
@@ -157,7 +156,7 @@ def _score(
 ) -> dict[str, Scores]:
     import numpy as np
 
-    from ..data.feeding.support import Support
+    from ..data.feed import Support
     from ..evaluation.scoring import Site, score_site, with_labels
 
     support = unscored.inputs.take(np.arange(len(unscored))[: model.trained.settings.proto_points])
@@ -183,7 +182,7 @@ def _write_csv(
     metric: Metric,
 ) -> None:
     """Each method's accuracy comes first, for sites and classes. The rest is for sites only."""
-    from ..data.csv_writing import write_csv
+    from ..data.text import write_csv
 
     other_metrics = [name for name in dict.fromkeys([BALANCED.name, metric.name, "log_loss"]) if name != ACCURACY.name]
     header = ["domain", "class", "count", "accuracy", *methods[1:]]
@@ -207,8 +206,7 @@ def _write_csv(
 def _print_tables(scores: ScoresBySite, methods: list[str], learners: list[str], metric: Metric) -> None:
     import pandas as pd
 
-    from ..report.rendering import render
-    from ..report.tables import Score, Table
+    from ..report.tables import Score, Table, render
 
     def table(title: str, name: str, as_cell: Callable[[float], object], headings: dict[str, str]) -> Table:
         rows = []

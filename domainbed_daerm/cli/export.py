@@ -37,8 +37,8 @@ def run(args: argparse.Namespace) -> None:
 
     from ..core.devices import choose_device
     from ..model import load
-    from ..storage.atomic import write_text
     from ..storage.exports import check_exportable, write_export
+    from ..storage.files import write_text
 
     check_exportable(args.output)
     model = load(args.model)

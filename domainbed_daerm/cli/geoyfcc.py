@@ -27,14 +27,14 @@ def run(args: argparse.Namespace) -> None:
     """Look for the image of each row of the release, and write the manifest of those that are there."""
     check_output(args, ".csv", ".tsv")
 
-    from ..data.builders import geoyfcc
-    from ..data.csv_writing import write_csv
+    from ..data import large_scale
+    from ..data.text import write_csv
 
-    geoyfcc.check_pattern(args.pattern)
+    large_scale.check_pattern(args.pattern)
     if not args.images.is_dir():
         raise DaermError(f"There is no folder {args.images}. Give the one that holds the images.")
-    release = geoyfcc.read_release(args.archive, args.trust_pickle)
-    rows = geoyfcc.locate_images(release, args.images.resolve(), args.pattern)
+    release = large_scale.read_release(args.archive, args.trust_pickle)
+    rows = large_scale.locate_images(release, args.images.resolve(), args.pattern)
     for name, country in rows.groupby("domain"):
         is_found = country["found"]
         print(f"{name:<30} {is_found.sum():>6} of {len(country):>6}  {is_found.mean():6.1%}")
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
             f"Looked for files like {example}. Check --images and --pattern."
         )
 
-    written = geoyfcc.single_labels(found) if args.paper else found
+    written = large_scale.single_labels(found) if args.paper else found
     write_csv(args.output, list(written.columns), written.itertuples(index=False))
     print(f"Wrote {len(found)} of {len(rows)} images ({len(found) / len(rows):.1%}) to {args.output}.")
     print(f"It has {len(written)} rows.")

@@ -51,8 +51,8 @@ def run(args: argparse.Namespace) -> None:
     _fill_in_defaults(args)
     check_output(args, ".csv", ".tsv")
 
-    from ..data.csv_writing import write_csv
     from ..data.readers.folders import read_class_tree
+    from ..data.text import write_csv
 
     paths, labels = zip(*read_class_tree(args.tree.resolve()))
     print(f"Read {len(paths)} images of {len(set(labels))} classes: {few(set(labels))}.")
@@ -82,7 +82,7 @@ def _fill_in_defaults(args: argparse.Namespace) -> None:
 
 
 def _our_parts(args: argparse.Namespace, labels: Sequence[str]) -> list[_Part]:
-    from ..data.builders.longtail import LongTail
+    from ..data.large_scale import LongTail
 
     recipe = LongTail(
         domains=args.domains,
@@ -96,7 +96,7 @@ def _our_parts(args: argparse.Namespace, labels: Sequence[str]) -> list[_Part]:
 
 
 def _papers_parts(args: argparse.Namespace, labels: Sequence[str]) -> list[_Part]:
-    from ..data.builders.lt_imagenet import PaperLongTail
+    from ..data.large_scale import PaperLongTail
     from ..data.names import SPLITS
 
     recipe = PaperLongTail(

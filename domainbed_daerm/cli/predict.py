@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
     check_output(args, ".csv")
 
     from ..core.devices import choose_device
-    from ..data.csv_writing import write_csv
+    from ..data.text import write_csv
     from ..model import load
 
     model = load(args.model).to(choose_device(args.device))

@@ -27,10 +27,10 @@ def run(args: argparse.Namespace) -> None:
 
     from ..core.progress import note
     from ..report.contents import build, only
-    from ..report.rendering import render
     from ..report.selection import METHODS, select
     from ..report.sweep import read_sweep
-    from ..storage.atomic import write_text
+    from ..report.tables import render
+    from ..storage.files import write_text
 
     sweep = read_sweep(*args.folders, baseline=args.baseline, metric=args.metric)
     methods = sweep.pruning.supported([args.selection] if args.selection else _SELECTIONS)

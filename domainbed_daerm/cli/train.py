@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
         if not options.get(name):
             raise DaermError(f"{flag} is missing. Give it on the command line, or as `{name}` in the config file.")
 
-    from ..training.outcome import outcome_in_words
+    from ..training.loop import outcome_in_words
     from ..training.runs import train
 
     best = train(job)
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:
     """The options of the config file, with the flags on top."""
-    from ..data.readers.text import parse_json_object, read_config
+    from ..data.text import parse_json_object, read_config
 
     flags = {name: value for name, value in vars(args).items() if name not in ("command", "config")}
     config = read_config(args.config) if "config" in args else {}

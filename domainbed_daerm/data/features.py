@@ -12,16 +12,15 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from ..core.errors import DaermError, option, warn
-from ..core.prefetch import prefetch
 from ..core.progress import progress, say
 from ..networks.backbones import with_absolute_folder, with_backbone_config
 from ..networks.choice import described_network, make_backbone
-from ..networks.fast.forward import uses_bf16
+from ..networks.fast import uses_bf16
 from ..settings.declared import Settings
 from ..storage.tensors import read_tensors, write_tensors
-from .domains import Dataset, Domain
+from .dataset import Dataset, Domain
 from .identity import weights_digest
-from .inputs import digest_of, in_batches
+from .inputs import digest_of, in_batches, prefetch
 from .preprocessing import Preprocessing
 from .readers.arrays import write_arrays
 

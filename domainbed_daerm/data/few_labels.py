@@ -10,7 +10,7 @@ import pandas as pd
 from ..core.errors import DaermError, few
 from ..settings.declared import Settings
 from ..settings.reading import Reading
-from .domains import Domain
+from .dataset import Domain
 from .in_memory import refuse_other_orders
 from .inputs import Inputs
 from .names import spelt_as_in

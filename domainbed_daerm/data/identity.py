@@ -14,12 +14,12 @@ import torch
 
 from ..core.errors import DaermError, option
 from ..networks.backbones import weights_sources, with_backbone_config
-from ..networks.pretrained.checkpoints import Checkpoint, file_and_place
+from ..networks.checkpoints import Checkpoint, file_and_place
 from ..settings.declared import Settings
-from ..storage.fingerprints import images_digest, remembered
-from .builders import digits
-from .column_transform import as_read
-from .domains import Dataset
+from ..storage.cache import images_digest, remembered
+from . import digits
+from .columns import as_read
+from .dataset import Dataset
 from .inputs import Inputs, digest_of, in_batches
 from .preprocessing import Preprocessing
 

@@ -1,15 +1,26 @@
-"""Decoding image files, whatever their mode, into upright RGB."""
+"""Image files: decoding them, giving them as inputs, and noticing those that lose most of what they hold."""
 
+import functools
 import threading
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageFile, ImageOps, ImageSequence
+from torch import Tensor
 
 from ..core.errors import DaermError, listed, option
 from ..core.progress import note, progress
+from ..core.seeding import seed_cpu, seeded
+from ..networks.choice import is_large_colour
+from ..storage.cache import files_digest, names_digest
+from .inputs import Inputs
+from .preprocessing import Preprocessing
+
+# Decoding image files, whatever their mode, into upright RGB.
 
 MAX_PIXELS = 80_000_000
 _USUAL_FORMATS = ("jpg", "jpeg", "jpe", "jfif", "jp2", "png", "gif", "bmp", "webp", "tif", "tiff", "ppm", "pgm", "pbm")
@@ -122,3 +133,136 @@ def usual_side(paths: Sequence[str]) -> float:
     """The median of the longer sides of a sample of the images."""
     sides = [max(open_image(path).size) for path in even_sample(paths)]
     return float(np.median(sides))
+
+
+# Image files as inputs.
+
+
+class ImageFiles(Inputs):
+    """Inputs whose `rows` are paths. The files are decoded when they are asked for.
+
+    Parameters
+    ----------
+    paths, preprocessing
+        The files, and how each becomes an input.
+    augment
+        Augment the images wherever seeds are given.
+    by_name
+        Let the digest go by the files' names, since they are too many to read.
+    """
+
+    preprocessing: Preprocessing
+
+    def __init__(
+        self, paths: Sequence[str], preprocessing: Preprocessing, augment: bool = False, by_name: bool = False
+    ):
+        self.rows = np.array(paths, dtype=object)
+        self.preprocessing = preprocessing
+        self.augment = augment
+        self.by_name = by_name
+
+    def load(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
+        """The resized images at `indices`, as bytes."""
+        # These maps are lazy, so only one image at a time is in memory at its full size.
+        images = map(open_image, self.rows[indices])
+        if seeds is None or not self.augment:
+            return self.preprocessing.as_bytes(images)
+        with seeded(0):  # Augmenting reseeds torch's generator, and this puts the caller's state back.
+            return self.preprocessing.as_bytes(map(self._augmented, images, seeds.tolist()))
+
+    def digest(self, by_name: bool = False) -> str:
+        """A hash of the images, their order and their preprocessing. With `by_name`, no file is read."""
+        reader = f"{self.preprocessing} augment={self.augment}"
+        # The repr of a Preprocessing leaves out `normalised`, which mostly follows from the shape.
+        if self.preprocessing.normalised != is_large_colour(self.preprocessing.image):
+            reader += " normalised"
+        if by_name or self.by_name:
+            return names_digest(self.rows, reader)
+        # It hashes pixels and not file bytes, because the same picture in another format must give the same results.
+        return files_digest(list(self.rows), _pixels, reader)
+
+    def _augmented(self, image: Image.Image, seed: int) -> Image.Image:
+        augmentation = usual_augmentation(self.preprocessing.image[1:])
+        seed_cpu(seed)
+        return augmentation(image)
+
+
+def _pixels(path: str) -> bytes:
+    image = open_image(path)
+    return str(image.size).encode() + image.tobytes()
+
+
+@functools.cache
+def usual_augmentation(size: tuple[int, ...]) -> Any:
+    """The augmentation of DomainBed's image datasets (Gulrajani and Lopez-Paz, 2021), as a torchvision `Compose`."""
+    from torchvision import transforms
+
+    return transforms.Compose(
+        [
+            transforms.RandomResizedCrop(size, scale=(0.7, 1.0)),
+            transforms.RandomHorizontalFlip(),
+            transforms.ColorJitter(brightness=0.3, contrast=0.3, saturation=0.3, hue=0.3),
+            transforms.RandomGrayscale(0.1),
+        ]
+    )
+
+
+# Finds image files that decode without an error, but lose most of what they hold.
+
+_DIM_UP_TO = 16  # of 255, which is what 12 bits of 16 become
+_MANY_ANIMATIONS = 0.2  # of the files
+_TIFF_SAMPLE = 200
+# A file that cannot be read is reported where it is decoded, and is passed over here.
+_UNREADABLE = (OSError, ValueError, EOFError, SyntaxError, TypeError, Image.DecompressionBombError)
+
+
+def picture_problem(paths: Sequence[str]) -> str | None:
+    """A message if a sample of the files shows that the network would not see what they hold."""
+    return _dim_range(paths) or _stacks(paths) or _animations(paths)
+
+
+def _dim_range(paths: Sequence[str]) -> str | None:
+    """Cameras save 8 to 12 bits in files of 16 or 32. One dark picture proves nothing, so this looks at many."""
+    peaks = []
+    for path in even_sample(paths):
+        with suppress(DaermError):
+            peaks.append(int(np.asarray(open_image(path)).max()))
+    if not peaks or max(peaks) > _DIM_UP_TO:
+        return None
+    return (
+        f"The images' brightest values are {max(peaks)} of 255, so they would be nearly black. Files of 16 bits may "
+        "use only part of their range. Scale them to all of it, or save them with 8 bits."
+    )
+
+
+def _stacks(paths: Sequence[str]) -> str | None:
+    """A TIFF may hold a page for each stain, slice or moment. Smaller pages are previews, and do not count."""
+    tiffs = [path for path in paths if path.lower().endswith((".tif", ".tiff"))]
+    for path in even_sample(tiffs, _TIFF_SAMPLE):
+        with suppress(*_UNREADABLE), Image.open(path) as image:
+            sizes = [page.size for page in ImageSequence.Iterator(image)]
+            pages = sum(width >= sizes[0][0] and height >= sizes[0][1] for width, height in sizes)
+            if image.format == "TIFF" and pages > 1:
+                return (
+                    f"{path} has {pages} pages, and only the first would be read. Merge up to three into an RGB "
+                    "image, or save them all as the channels of `x` in an .npz."
+                )
+    return None
+
+
+def _animations(paths: Sequence[str]) -> str | None:
+    """Any collection from the web has a few animations, whose first frame will do. Many are a collection of clips."""
+    sample = even_sample(paths)
+    frames_of = {}
+    for path in sample:
+        with suppress(*_UNREADABLE), Image.open(path) as image:
+            # A camera's JPEG may have a second frame too, which is its preview.
+            if image.format in ("GIF", "PNG", "WEBP") and getattr(image, "is_animated", False):
+                frames_of[path] = image.n_frames  # type: ignore[attr-defined]
+    if len(frames_of) <= max(_MANY_ANIMATIONS * len(sample), 1):
+        return None
+    path, frames = next(iter(frames_of.items()))
+    return (
+        f"Many files are animations, of which only the first frame would be read: {path} has {frames} frames. "
+        "Save the frames that you want as images."
+    )

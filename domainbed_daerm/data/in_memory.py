@@ -14,13 +14,12 @@ from torch import Tensor
 from ..core.errors import DaermError, few
 from ..settings.declared import Settings
 from ..settings.reading import Reading
-from .domains import Dataset
-from .files import ImageFiles
+from .dataset import Dataset
+from .images import ImageFiles
 from .inputs import Inputs, TensorInputs
 from .intake import Intake
 from .preprocessing import Preprocessing
-from .readers.array_file import SUBJECTS, ArrayFile
-from .readers.arrays import dataset_of_arrays
+from .readers.arrays import SUBJECTS, ArrayFile, dataset_of_arrays
 from .readers.cells import Origin, as_name, numbered_column
 from .readers.frames import dataset_of_table, rows_by_position, rows_of_frame
 from .readers.tables import Table, table_of_frame

@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import math
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,18 +17,17 @@ from torch import Tensor, nn
 from ..core.errors import DaermError, warn
 from ..core.progress import progress
 from ..settings.reading import Reading
-from .checks.believed import category_doubts, cell_doubts, column_doubts
-from .column_transform import ColumnLayer, ColumnTransform
-from .columns import Columns
+from .columns import ColumnLayer, Columns, ColumnTransform
 from .features import FrozenBackbone
-from .files import ImageFiles
 from .identity import features_doubt, features_mismatch
-from .images import open_image, upright_rgb
+from .images import EXTENSIONS, ImageFiles, open_image, upright_rgb
 from .inputs import BATCH, Inputs, in_batches
 from .limits import FEWEST_CELLS, Limits
 from .preprocessing import Preprocessing
 from .readers.folders import find_images
-from .unwrapping import Picture, is_picture, unlabelled_items
+from .standardizing import category_doubts, cell_doubts, column_doubts
+
+Picture = str | os.PathLike[str] | Image.Image
 
 _VALUES_IN_A_BATCH = 2**15  # of vectors; with fewer, calling the layers takes longer than their arithmetic
 _MOST_ROWS_IN_A_BATCH = 1024
@@ -252,12 +250,59 @@ def _size_of_most_rows(x: Tensor) -> float:
     return float(mean_squares[: len(x) - math.ceil((len(x) - 1) * _WILD_SHARE)].mean().sqrt())
 
 
-def is_frame(source: Any) -> bool:
-    """Whether it is a pandas DataFrame. If nobody has imported pandas, it cannot be."""
-    return "pandas" in sys.modules and isinstance(source, sys.modules["pandas"].DataFrame)
-
-
 def _opened(picture: Picture) -> Image.Image:
     if isinstance(picture, Image.Image):
         return upright_rgb(picture)
     return open_image(os.fspath(picture))
+
+
+# Finds the inputs in whatever a loader or a list gives, and leaves out any labels that come with them.
+
+
+def is_picture(item: Any) -> bool:
+    """Whether an input is an image or the path of one, and not an array."""
+    return isinstance(item, (str, os.PathLike, Image.Image))
+
+
+def unlabelled_items(source: Any, input_shape: tuple[int, ...] | None = None) -> Iterator[Any]:
+    """The pictures and the arrays in a source.
+
+    Parameters
+    ----------
+    source
+        A folder, an array, an image, or anything that gives such inputs singly, in batches, or with their labels.
+    input_shape
+        The shape of one input, if that is known. It tells a list of inputs from a batch and its labels.
+    """
+    if isinstance(source, (str, os.PathLike)):
+        source = find_images(Path(source).expanduser())
+    elif isinstance(source, (Tensor, np.ndarray, Image.Image)):
+        source = [source]
+    elif not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
+        raise DaermError(f"Cannot adapt to a {type(source).__name__}. Give a tensor, image paths or a loader.")
+    for item in source:
+        yield from _inputs_in(item, input_shape)
+
+
+def _inputs_in(item: Any, input_shape: tuple[int, ...] | None) -> Iterator[Any]:
+    if not isinstance(item, (tuple, list)):
+        yield item
+        return
+    parts = item if _is_batch(item, input_shape) else item[:1]
+    for part in parts:
+        yield from _inputs_in(part, input_shape)
+
+
+def _is_batch(item: Sequence[Any], input_shape: tuple[int, ...] | None) -> bool:
+    """Whether it holds several examples, as a loader's batch of paths does, and not one input and its label."""
+    heads = [part[0] if isinstance(part, tuple) and part else part for part in item]
+    if len(heads) > 1 and is_picture(heads[0]):
+        return any(_is_image_or_its_file(head) for head in heads[1:])
+    return isinstance(item, list) and all(getattr(head, "shape", ()) == input_shape for head in heads)
+
+
+def _is_image_or_its_file(item: Any) -> bool:
+    """A label may be a string too."""
+    if not isinstance(item, (str, os.PathLike)):
+        return isinstance(item, Image.Image)
+    return Path(item).suffix.lower() in EXTENSIONS or os.path.isfile(item)

@@ -12,21 +12,21 @@ from ..core.errors import DaermError, few, option
 from ..core.progress import note
 from ..settings.declared import Settings
 from ..settings.reading import LEVELS, Reading, levels_of
-from .checks.pictures import picture_problem
-from .checks.summary import summary
 from .columns import Columns
-from .domains import Dataset, rows_by_group
-from .files import ImageFiles
-from .images import unreadable
+from .dataset import Dataset, rows_by_group
+from .images import ImageFiles, picture_problem, unreadable
 from .inputs import Inputs, TensorInputs
 from .names import spelt_as_in, split_named, tidy
 from .preprocessing import Preprocessing
 from .readers.arrays import read_unlabelled
-from .readers.folders import find_images, read_site_tree, subfolders
-from .readers.layout import CONTAINER, are_splits
-from .readers.locator import refuse_misplaced
-from .readers.other_formats import is_parquet, refuse_other_format
+from .readers.cells import numbered_column
+from .readers.folders import CONTAINER, are_splits, find_images, read_site_tree, subfolders
+from .readers.formats import is_named_as_table, is_parquet, refuse_other_format
+from .readers.frames import rows_by_position, rows_of_frame
+from .readers.listing import refuse_misplaced
+from .readers.tables import Request, located, read_table
 from .sources import Checking, check, dataset_of_readable, is_named, open_checked, refuse_options_of_other_forms
+from .summary import summary
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def open_unlabelled(
     keep
         The columns of a table or manifest that are to be carried into the output.
     """
-    is_table = source.suffix.lower() in (".csv", ".tsv") or is_parquet(source)
+    is_table = is_named_as_table(source)
     is_arrays = source.suffix.lower() in (".npz", ".npy")
     if columns and not is_arrays and not source.is_dir():
         refuse_other_format(source)
@@ -125,11 +125,6 @@ def open_unlabelled(
 def _unlabelled_table(
     file: Path, reading: Reading, shape: tuple[int, ...], known: Columns | None, keep: Sequence[str]
 ) -> Unlabelled:
-    from .readers.cells import numbered_column  # pandas is slow to import.
-    from .readers.frames import rows_by_position, rows_of_frame
-    from .readers.manifest import located
-    from .readers.tables import Request, read_table
-
     table = read_table(file, reading, Request(["path"] if len(shape) > 1 else [], known, False, keep))
     sites = None
     if "domain" in table.roles:

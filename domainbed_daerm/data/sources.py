@@ -11,18 +11,19 @@ from ..core.ranks import current_ranks
 from ..settings.declared import Settings
 from ..settings.reading import Reading
 from ..storage import catalog
-from .builders import digits
-from .checks.summary import summary
-from .checks.task import Finding, act_on, array_findings, findings
+from . import digits
+from .checks import Finding, act_on, array_findings, findings
 from .columns import Columns
-from .domains import Dataset
+from .dataset import Dataset
 from .images import even_sample, unreadable
 from .readers.arrays import read_arrays
 from .readers.folders import read_domain_tree
-from .readers.listing import Listing
-from .readers.locator import refuse_misplaced
-from .readers.other_formats import is_parquet
+from .readers.formats import is_parquet
+from .readers.frames import dataset_of_table, listing_of
+from .readers.listing import Listing, refuse_misplaced
+from .readers.tables import read_tables
 from .splits import HOLDOUT, without_small_domains
+from .summary import summary
 
 # Decoding more images than this before the first step would hold a large job up for hours.
 FULL_CHECK_LIMIT = 50_000
@@ -164,10 +165,6 @@ def _open_path(
 def _dataset_of_tables(
     files: list[Path], settings: Settings, reading: Reading, checking: Checking | None, skipped: set[str]
 ) -> Dataset:
-    from .readers.frames import dataset_of_table  # pandas is slow to import.
-    from .readers.joining import read_tables
-    from .readers.manifest import listing_of
-
     known = checking.columns if checking else None
     table = read_tables(files, reading, checking is None or not checking.is_for_scoring, known)
     if checking is not None and checking.skips_unlabelled:

@@ -10,7 +10,7 @@ import numpy as np
 from ..core.errors import DaermError, choices_hint, few, option
 from ..core.progress import note
 from ..core.seeding import seed_of
-from .domains import Dataset, Domain
+from .dataset import Dataset, Domain
 from .names import TEST, TRAIN, VAL, spelt_as_in, tidy
 
 HOLDOUT = 0.2

@@ -12,8 +12,7 @@ from ..algorithm.predicting import BoundNetwork, Predictor
 from ..core.devices import device_of
 from ..core.errors import DaermError
 from ..core.progress import progress
-from ..data.feeding.feed import Feed
-from ..data.feeding.support import Frozen, Support
+from ..data.feed import Feed, Frozen, Support
 from ..data.inputs import BATCH, Inputs
 from ..variants.erm import ERM
 from .scoring import LabelledBatches, Predict, Site, score_site

@@ -1,13 +1,88 @@
-"""How many jobs this machine takes at once, and what each one gets."""
+"""This machine's cores, memory and GPUs, and which jobs may share them."""
 
+import json
+import math
 import os
+import re
+import shutil
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..core.errors import DaermError
 from ..core.processes import WORKERS_VARIABLE
-from .commands import Command
-from .gpus import VISIBLE_VARIABLE
-from .needs import MEDIUM_JOB
+from .commands import GIB, MEDIUM_JOB, Command
+
+# Finds this machine's GPUs. It asks in other processes: once this one has touched CUDA, its forks cannot.
+
+VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's and WSL's
+_MIG_PREFIX = "MIG-"
+_PRINT_MEMORY = """
+from torch import cuda
+print([cuda.get_device_properties(number).total_memory for number in range(cuda.device_count())])
+"""
+
+
+def gpus_here() -> dict[str, int]:
+    """Each GPU's name for CUDA_VISIBLE_DEVICES, and its memory in bytes. A MIG instance counts as a GPU."""
+    if not any(os.path.exists(path) for path in _DRIVER_FILES):
+        return {}
+    if VISIBLE_VARIABLE in os.environ:
+        names = [name.strip() for name in os.environ[VISIBLE_VARIABLE].split(",") if name.strip()]
+    else:
+        names = _listed_devices()
+    if any(name.startswith(_MIG_PREFIX) for name in names):
+        return _measured_one_by_one(names)
+    sizes = _memory_seen_with({})
+    if VISIBLE_VARIABLE not in os.environ:
+        names = [str(number) for number in range(len(sizes))]
+    return dict(zip(names, sizes))
+
+
+def _listed_devices() -> list[str]:
+    """The UUIDs of NVIDIA's cards, with a partitioned card's MIG instances in its place."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    devices: list[str] = []
+    for uuid in re.findall(r"\(UUID: ([^)]+)\)", listing):
+        # A card's instances are listed right after it.
+        if uuid.startswith(_MIG_PREFIX) and devices and not devices[-1].startswith(_MIG_PREFIX):
+            devices.pop()
+        devices.append(uuid)
+    return devices
+
+
+def _measured_one_by_one(names: list[str]) -> dict[str, int]:
+    """CUDA shows a process only one MIG instance, however many are visible to it."""
+    memory = {}
+    for name in names:
+        sizes = _memory_seen_with({VISIBLE_VARIABLE: name})
+        if sizes:
+            memory[name] = sizes[0]
+    return memory
+
+
+def _memory_seen_with(variables: dict[str, str]) -> list[int]:
+    """The bytes of each GPU that torch sees with these environment variables."""
+    command = [sys.executable, "-c", _PRINT_MEMORY]
+    answer = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
+    if answer.returncode != 0:
+        # The exception's message may run over several lines.
+        exceptions = re.findall(r"^[\w.]*Error: .*", answer.stderr, re.MULTILINE)
+        cause = exceptions[-1] if exceptions else f"exit code {answer.returncode}"
+        raise DaermError(
+            f"torch cannot use this machine's GPU ({cause.strip()}). Update the driver, or install a torch that was "
+            f"built for it. To run on the CPU, set {VISIBLE_VARIABLE} to nothing."
+        )
+    return json.loads(answer.stdout.splitlines()[-1])
+
+
+# How many jobs this machine takes at once, and what each one gets.
 
 _MOST_JOBS_PER_GPU = 3
 _CORES_PER_FAST_JOB = 2
@@ -86,3 +161,62 @@ def _wanted_threads() -> int | None:
     """OMP_NUM_THREADS may list a number for each level of nesting. The first is torch's."""
     first = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     return int(first) if first.isdecimal() else None
+
+
+# Several jobs on one GPU, as far as the memory that finished jobs were measured to take allows.
+
+_SAFETY_FACTOR = 1.15
+_CUDA_CONTEXT = 1 * GIB  # which is not in what torch measures
+
+
+class _Measurement(NamedTuple):
+    rows_per_step: int
+    peak: int
+
+
+class Cards:
+    """Decides which jobs may share a GPU.
+
+    Parameters
+    ----------
+    memory
+        Each GPU's bytes, by its name. A GPU that is not listed takes any number of jobs.
+    """
+
+    def __init__(self, memory: Mapping[str, int]) -> None:
+        self._memory = memory
+        self._kept_alone: set[Command] = set()
+        self._measurements: dict[tuple[str | None, ...], list[_Measurement]] = defaultdict(list)
+
+    def measured(self, job: Command, peak: int) -> None:
+        """Note the most bytes that a finished job held on its GPU."""
+        self._measurements[_kind(job)].append(_Measurement(job.needs.rows_per_step, peak))
+
+    def keep_alone(self, job: Command) -> None:
+        """Give a job a whole card from now on, since it ran out of memory while it shared one."""
+        self._kept_alone.add(job)
+
+    def admits(self, gpu: str | None, job: Command, others: Sequence[Command]) -> bool:
+        """Whether `job` may join the `others` that run on `gpu`."""
+        if gpu is None or not others:
+            return True
+        together = [job, *others]
+        if self._kept_alone.intersection(together):
+            return False
+        if gpu not in self._memory:
+            return True
+        return sum(self._expected_peak(each) for each in together) <= self._memory[gpu]
+
+    def _expected_peak(self, job: Command) -> float:
+        measurements = self._measurements[_kind(job)]
+        if not measurements:
+            return math.inf  # so the first job of a kind gets a card to itself
+        # Memory grows at most in proportion to the rows of a step, so each measurement gives an upper bound.
+        rows = job.needs.rows_per_step
+        bounds = [known.peak * max(rows / known.rows_per_step, 1) for known in measurements]
+        return _CUDA_CONTEXT + _SAFETY_FACTOR * min(bounds)
+
+
+def _kind(job: Command) -> tuple[str | None, ...]:
+    """Jobs of one kind train the same network, and differ only in their draw and their domains."""
+    return tuple(job.flags.get(name) for name in ("dataset", "algorithm", "hparams"))

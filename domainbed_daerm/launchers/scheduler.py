@@ -1,26 +1,152 @@
-"""The `parallel` launcher's queue: which job starts next and where, and which runs again."""
+"""The process behind the `parallel` launcher. It imports what the jobs use, and forks each in its turn."""
 
 import collections
+import gc
+import json
 import os
+import pkgutil
 import re
+import runpy
 import shutil
 import signal
+import subprocess
+import sys
+import tempfile
+import threading
 import time
+import traceback
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
+import msgspec
+import torch
 from tqdm import tqdm
 
+from ..core.errors import DaermError
+from ..core.processes import end_with_parent, reuse_freed_memory, usable_cores, usable_memory
 from ..core.progress import progress
-from .attempt import Attempt
-from .cards import Cards
-from .commands import Command
-from .failures import LOG_NAME, Failure, last_error, log_tail
-from .forking import STOP_SIGNALS, fork_job, kill_group
-from .machine import Slot
-from .waves import in_two_waves
+from ..variants.registry import registered
+from .commands import (
+    LOG_NAME,
+    Attempt,
+    Command,
+    Failure,
+    JobsFailed,
+    how_to_go_on,
+    in_two_waves,
+    last_error,
+    log_tail,
+    report_failures,
+)
+from .launching import SOME_JOBS_FAILED, Request
+from .machine import Cards, Slot, gpus_here, slots_for
+
+# Runs one job in a fork of the scheduler.
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_SHELL_SIGNAL_OFFSET = 128  # a shell reports a child that signal n killed as exit code 128 + n
+
+
+def fork_job(job: Command, slot: Slot, log: Path, peak_file: Path) -> int:
+    """Start the job in a process group of its own, and return its process id.
+
+    Parameters
+    ----------
+    log
+        The file that gets all that the job prints.
+    peak_file
+        The file in which the job leaves the most bytes that it held on its GPU, if it used one.
+    """
+    scheduler = os.getpid()
+    pid = os.fork()
+    if pid == 0:
+        _be_the_job(job, slot, log, peak_file, scheduler)
+    with suppress(OSError):
+        os.setpgid(pid, pid)  # the child does this too; whichever is first closes the race with a kill
+    return pid
+
+
+def kill_group(pid: int) -> None:
+    """End a job and all that it started, such as its loader workers."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _be_the_job(job: Command, slot: Slot, log: Path, peak_file: Path, scheduler: int) -> NoReturn:
+    """Whatever happens, this must not return into the scheduler's code."""
+    exit_code = 1
+    try:
+        os.setpgid(0, 0)
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        end_with_parent(scheduler, whole_group=True)
+        _send_output_to(log)
+        os.environ.update(slot.environment())
+        exit_code = _run(job, slot)
+    except SystemExit as stop:
+        if stop.code is None:
+            exit_code = 0
+        elif isinstance(stop.code, int):
+            exit_code = stop.code
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with suppress(Exception):
+            _write_peak(peak_file)
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        os._exit(exit_code)
+
+
+def _send_output_to(log: Path) -> None:
+    log.parent.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+
+
+def _write_peak(peak_file: Path) -> None:
+    peak = torch.cuda.max_memory_reserved() if torch.cuda.is_initialized() else 0
+    if peak > 0:
+        peak_file.write_text(str(peak))
+
+
+def _run(job: Command, slot: Slot) -> int:
+    # macOS's system libraries do not survive a fork, nor does CUDA if an import has touched it.
+    fork_is_usable = sys.platform == "linux" and (slot.gpu is None or _sees_one_gpu())
+    call = job.call
+    if call is None or not fork_is_usable:
+        return _run_in_shell(job)
+    torch.set_num_threads(slot.threads)
+    reuse_freed_memory()
+    sys.argv = call
+    runpy.run_module(call[0], run_name="__main__", alter_sys=True)
+    return 0
+
+
+def _run_in_shell(job: Command) -> int:
+    """If a signal kills the command, this process dies of the same one, so that the scheduler retries the job."""
+    exit_code = subprocess.call(job.shell_command, shell=True)
+    if exit_code < 0:
+        os.kill(os.getpid(), -exit_code)
+    elif exit_code == _SHELL_SIGNAL_OFFSET + signal.SIGKILL:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return exit_code
+
+
+def _sees_one_gpu() -> bool:
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError):
+        return False
+    return torch.cuda.device_count() == 1
+
+
+# The `parallel` launcher's queue: which job starts next and where, and which runs again.
 
 _OUT_OF_MEMORY = re.compile("out of memory|not enough memory|_ALLOC_FAILED")
 _POLL_SECONDS = 0.02
@@ -171,3 +297,54 @@ def _cause_of_failure(exit_code: int, log: Path) -> str:
             cause += ", on a full disk"
     error = last_error(log)
     return f"{cause}: {error}" if error else cause
+
+
+# The process behind the `parallel` launcher. It reads a request, imports what the jobs use, and schedules them.
+
+
+def main() -> None:
+    """Serve the request on standard input."""
+    request = msgspec.convert(json.load(sys.stdin), Request)
+    jobs = request.jobs
+    sys.path[:] = request.import_path
+    try:
+        # Until the scheduler takes over, a stop must still hand the empty folders back.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped before any job began."))
+        gpu_memory = gpus_here() if any(job.needs.wants_gpu for job in jobs) else {}
+        slots = slots_for(request.whole or jobs, list(gpu_memory), usable_cores(), usable_memory())
+        _import_for_all_jobs(request.preload)
+    except BaseException as error:
+        for job in jobs:
+            job.release()
+        if isinstance(error, DaermError):
+            sys.exit(f"parallel launcher: {error}")
+        raise
+
+    # A user who gives the number of jobs is not held to our estimate of their memory.
+    cards = Cards({} if os.environ.get("DAERM_JOBS") else gpu_memory)
+    with tempfile.TemporaryDirectory() as scratch:
+        scheduler = Scheduler(jobs, slots, cards, Path(scratch), request.parent)
+        scheduler.run()
+    gc.unfreeze()  # extensions that are built with nanobind list every object that is left at the exit as a leak
+    if scheduler.has_jobs_left:
+        sys.exit(f"Stopped. Finished jobs are kept: {how_to_go_on(jobs[0])}.")
+    try:
+        report_failures(scheduler.failures, len(jobs))
+    except JobsFailed as failed:
+        print(failed, file=sys.stderr)
+        sys.exit(SOME_JOBS_FAILED)
+
+
+def _import_for_all_jobs(preload: str | None) -> None:
+    registered()  # a module of the user's that does not import stops the launch here, and not each job
+    if preload is not None:
+        pkgutil.resolve_name(preload)()
+    # wilds looks for updates in a thread, and a fork would inherit the locks that it holds.
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread():
+            thread.join(timeout=2)
+    gc.freeze()  # or each job's collector would touch, and so copy, every page of the imports
+
+
+if __name__ == "__main__":
+    main()

@@ -11,9 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..core.processes import WORKERS_VARIABLE
-from .attempt import Attempt
-from .commands import Command
-from .failures import LOG_NAME
+from .commands import LOG_NAME, Attempt, Command
 
 if TYPE_CHECKING:
     from submitit.helpers import DelayedSubmission

@@ -1,1 +1,1 @@
-"""Which network an input gets, the backbones and heads, and how they are run."""
+"""Which network an input gets, the backbones, and how they are run."""

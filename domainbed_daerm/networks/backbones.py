@@ -13,8 +13,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..core.errors import DaermError
 from ..settings.declared import Settings
-from .pretrained import from_timm, from_transformers
-from .pretrained.published import IMAGENET, Published, Statistics
+from . import from_timm, from_transformers
+from .published import IMAGENET, Published, Statistics
 
 _wants_weights = ContextVar("wants_weights", default=True)
 

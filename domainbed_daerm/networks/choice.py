@@ -8,10 +8,9 @@ from torch import nn
 from ..core.errors import DaermError, warn
 from ..settings.declared import Settings
 from .backbones import expected_statistics, pretrained_backbone
-from .fast.forward import accelerate
-from .pretrained.published import Statistics
-from .small import Perceptron, SmallConvNet, Unchanged, WideResNet
-from .tables import TableNetwork
+from .fast import accelerate
+from .published import Statistics
+from .small import Perceptron, SmallConvNet, TableNetwork, Unchanged, WideResNet
 
 DEFAULT_BACKBONE = "resnet18.a1_in1k"  # in DomainBed, its own ResNet takes this place
 _SMALL_SIDE = 64  # images up to this size get a small network that is trained from scratch

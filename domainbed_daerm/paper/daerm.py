@@ -39,9 +39,7 @@ from ..algorithm.first_phase import Driver, FirstPhase
 from ..algorithm.predicting import Classifier, DomainCode, NetworkParts, Predictor, Prototype
 from ..algorithm.steps import Losses, Outputs
 from ..core.errors import DaermError
-from ..data.feeding.feed import Feed
-from ..data.feeding.plans import Batch, Plan
-from ..data.feeding.support import Support
+from ..data.feed import Batch, Feed, Plan, Support
 from ..networks.choice import width_of
 from ..settings.declared import Settings
 from .erm import CORAL, ERM, MMD

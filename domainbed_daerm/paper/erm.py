@@ -9,8 +9,7 @@ from ..algorithm.first_phase import Driver
 from ..algorithm.predicting import Classifier, DomainCode, NetworkParts, Predictor, usual_head
 from ..algorithm.steps import ExtraLosses, Losses, Outputs, cross_entropy
 from ..core.errors import warn
-from ..data.feeding.plans import Batch
-from ..data.feeding.support import Support
+from ..data.feed import Batch, Support
 from ..networks.choice import make_backbone
 from ..settings.declared import Settings
 from .penalties import coral, mmd_penalty

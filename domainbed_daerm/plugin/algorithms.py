@@ -4,9 +4,9 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from ..algorithm import registry
 from ..algorithm.base import Algorithm
 from ..core.errors import DaermError
+from ..variants import registry
 from .bridged import Bridged
 from .provenance import note_provenance
 from .stock import as_the_job_asks

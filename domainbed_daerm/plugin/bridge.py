@@ -29,11 +29,10 @@ from ..data.inputs import BATCH
 from ..data.splits import cut_between_subjects
 from ..settings.declared import DECLARED
 from ..variants.daerm import DAERM
-from .environments import AdaptsToEnvironments, Environment, unsplit
 from .fit import misfit
-from .gathering import gatherer_for
 from .loaders import Batches, stored_domain
 from .script import given_hparams, in_stock_script, stop_if_folder_was_deleted
+from .splits import AdaptsToEnvironments, Environment, gatherer_for, unsplit
 
 Call = Callable[[], Any]  # calls DomainBed's own function
 Arguments = dict[str, Any]  # its arguments by name, which may be changed before that call

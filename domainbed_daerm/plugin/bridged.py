@@ -14,20 +14,19 @@ from ..core.devices import device_of
 from ..core.errors import DaermError, explaining_lack_of_memory, warn
 from ..core.processes import reuse_freed_memory
 from ..core.seeding import seeded
-from ..data.feeding.feed import Feed
-from ..data.feeding.support import Support
+from ..data.feed import Feed, Support
 from ..data.inputs import Inputs, typical_size
 from ..settings.declared import DECLARED, LOOP, Settings, names_in
-from ..storage.upgrades.settings import upgraded_hparams
+from ..storage.upgrades import upgraded_hparams
 from ..variants.erm import ERM
 from ..variants.rehearsing import fit_calibrator
 from . import bridge
-from .environments import AdaptsToEnvironments, Environment
 from .fit import misfit
 from .hparams_registry import fit_defaults_to_network
 from .inputs import inputs_of, is_random, labels_of, training_inputs_of
 from .networks import record_normalisation
 from .script import in_stock_script, note_supports, script_args, script_variable
+from .splits import AdaptsToEnvironments, Environment
 
 # These are taken from the settings of each backbone, since Φ's differ from the classifier's.
 _BACKBONE_SETTINGS = ("resnet_dropout", "mlp_width", "mlp_depth", "mlp_dropout")

@@ -44,7 +44,7 @@ def _pruning_selection() -> str | None:
     selection = os.environ.get(PRUNE_VARIABLE)
     if not selection:
         return None
-    from ..launchers.pruning.halving import SELECTIONS
+    from ..launchers.halving import SELECTIONS
 
     if selection not in SELECTIONS:
         hint = choices_hint(selection, SELECTIONS)
@@ -55,8 +55,7 @@ def _pruning_selection() -> str | None:
 def _launch(launcher: str, preload: Callable[[], None], lines: list[str]) -> None:
     # These are imported late, because a sweep that uses another launcher never needs them.
     from ..launchers.launching import launch
-    from .pruning import launch_pruned
-    from .sizing import sized_commands
+    from .sweeps import launch_pruned, sized_commands
 
     selection = _pruning_selection()
     if selection:

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from ..core.devices import choose_device
 from ..core.errors import DaermError, warn
-from ..data.builders import digits
-from ..data.column_transform import as_json
-from ..data.domains import Dataset, Domain
-from ..data.feeding.stored import stored
-from ..data.files import ImageFiles
+from ..data import digits
+from ..data.columns import as_json
+from ..data.dataset import Dataset, Domain
+from ..data.images import ImageFiles
 from ..data.preprocessing import Preprocessing
 from ..data.sources import open_dataset
 from ..data.standardizing import described_transform, standardized
+from ..data.stored import stored
 from ..settings.declared import Settings
 from ..storage import catalog
 from ..storage.models import TRANSFORM_KEY

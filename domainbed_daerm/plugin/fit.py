@@ -5,6 +5,7 @@ This reads the checkout's source and runs none of it, so the answer is there bef
 
 import ast
 import functools
+import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -123,3 +124,20 @@ def _bound_names(statement: ast.stmt) -> Iterator[str]:
             yield node.asname or node.name
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             yield node.id
+
+
+# Finds the user's DomainBed checkout.
+
+
+def find_checkout() -> Path | None:
+    """The folder that DOMAINBED_DIR names if that is set, and otherwise the current folder or ~/DomainBed.
+
+    None means that no such folder holds DomainBed.
+    """
+    named = os.environ.get("DOMAINBED_DIR")
+    places = [named] if named else [".", "~/DomainBed"]
+    for place in places:
+        folder = Path(place).expanduser().absolute()
+        if (folder / "domainbed" / "algorithms.py").is_file():
+            return folder
+    return None

@@ -8,10 +8,10 @@ from types import ModuleType
 from typing import Any
 
 from ..algorithm.base import Algorithm
-from ..algorithm.registry import registered
 from ..networks.choice import is_pretrained
 from ..settings.declared import ADAPTIVE, DECLARED, data_settings, names_in
 from ..storage import catalog
+from ..variants.registry import registered
 from .fit import misfit
 from .networks import MLP, without_theirs
 from .script import given_hparams

@@ -15,11 +15,10 @@ from torchvision.datasets.folder import default_loader
 from ..core.progress import progress
 from ..core.seeding import seed_cpu, seeded
 from ..data.inputs import BATCH, Inputs, TensorInputs, digest_of
-from ..storage.fingerprints import files_digest
-from .augmentation import unaugmented
+from ..storage.cache import files_digest
 from .datasets import DomainView
-from .environments import Environment, unsplit
 from .loaders import stored_domain
+from .splits import Environment, unaugmented, unsplit
 
 # The repr of each of these transforms gives all its parameters. That of a lambda, or of a user's class, does not.
 _SELF_DESCRIBING = {

@@ -17,14 +17,14 @@ from torchvision.datasets.folder import default_loader
 
 from ..core.devices import choose_device
 from ..core.errors import DaermError
-from ..data.domains import Domain
-from ..data.feeding.feed import Feed
-from ..data.feeding.stored import Store, StoredImages
-from ..data.files import usual_augmentation
+from ..data.dataset import Domain
+from ..data.feed import Feed
+from ..data.images import usual_augmentation
 from ..data.inputs import in_batches
 from ..data.preprocessing import Preprocessing
+from ..data.stored import Store, StoredImages
 from ..networks.backbones import IMAGENET
-from .environments import unsplit
+from .splits import unsplit
 
 # Augmenting takes about 90 launches however many images there are, so a GPU makes several batches at once.
 _GROUP_IMAGES = 128

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import nn
 
-from ..algorithm.registry import reject_typos
 from ..networks.backbones import IMAGENET, freeze_statistics, with_backbone_config
 from ..networks.choice import (
     as_asked,
@@ -20,6 +19,7 @@ from ..networks.choice import (
     normalisation_in_words,
 )
 from ..settings.declared import ANY_JOB, DECLARED, FOR_ANY_ALGORITHM, Settings, data_settings, names_in
+from ..variants.registry import reject_typos
 from .fit import NEEDS, imported_package, words
 from .script import script_args
 

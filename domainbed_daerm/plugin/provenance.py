@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from torchvision.datasets import ImageFolder
 
-from ..algorithm.registry import about_algorithm
 from ..core.devices import choose_device
 from ..core.errors import DaermError
 from ..data.identity import Identity, data_digest, differ, labelled_digest, weights_digest
-from ..storage.fingerprints import images_digest
+from ..storage.cache import images_digest
 from ..storage.provenance import read_provenance, write_provenance
 from ..storage.pruning import folders_beside
+from ..variants.registry import about_algorithm
 from .datasets import DomainView
 from .fit import imported_package
 from .networks import job_settings, without_theirs

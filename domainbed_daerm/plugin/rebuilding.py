@@ -10,7 +10,7 @@ from ..core.errors import DaermError
 from ..core.seeding import seeded
 from ..data.identity import refuse_other_data
 from ..data.inputs import Inputs
-from .checkout import find_checkout
+from .fit import find_checkout
 from .inputs import inputs_of
 from .provenance import dataset_digest
 from .registration import register

@@ -88,7 +88,7 @@ def _explaining(original: Callable[..., type], reason: str) -> Callable[..., typ
         try:
             return original(*args, **kwargs)
         except Exception:
-            from ..algorithm.registry import registered
+            from ..variants.registry import registered
 
             arguments = [*args, *kwargs.values()]  # a fork may have renamed the parameter
             for name, algorithm in registered().items():

@@ -6,20 +6,18 @@ from typing import Any
 
 import pandas as pd
 
-from ..algorithm.registry import registered
 from ..core.progress import note
 from ..data.sources import is_named
 from ..settings.declared import ADAPTIVE, LOOP
-from ..settings.metrics import metric_of_job
+from ..settings.job import metric_of_job
 from ..settings.reading import Reading
 from ..storage import catalog
-from ..storage.atomic import write_text
-from ..storage.upgrades.settings import upgraded_hparams
-from .datasets import DOMAINBED_FOLDERS, domain_names
-from .relevance import added_by_plugin
-from .rendering import file_stem
-from .runs import Run
-from .variants import name_in
+from ..storage.files import write_text
+from ..storage.upgrades import upgraded_hparams
+from ..variants.registry import registered
+from .rows import added_by_plugin, name_in
+from .runs import DOMAINBED_FOLDERS, Run, domain_names
+from .tables import file_stem
 
 _COPIED_FLAGS = ("steps", "epochs", "checkpoint_freq", "holdout_fraction", "metric", "seed", "trial_seed")
 

@@ -4,19 +4,20 @@ Each function takes `records`, which are a Sweep's, or `selected`, which is what
 is the title of the method that selected.
 """
 
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import pandas as pd
 
-from ..settings.metrics import ACCURACY, AUROC, BALANCED, flatters
-from .datasets import domain_names
-from .records import has_auroc, holds
-from .relevance import used_among
-from .runs import Run
-from .selection import metric_in, rescored
-from .statistics import mean_and_error
+from ..settings.job import ACCURACY, AUROC, BALANCED, Metric, flatters, metrics_to_show
+from ..variants.daerm import DACORAL, DAERM, DAMMD, DAControl
+from ..variants.registry import registered
+from .rows import name_in, used_among
+from .runs import Record, Run, domain_names, env_count, has_auroc, holds, training_envs
+from .selection import Candidate, Gain, as_table, choice_of, differences, mean_and_error, metric_in, rescored
 from .tables import Score, Table
-from .variants import name_in
 
 _PARTIAL = "A starred average may be over only some of the test domains."
 
@@ -187,3 +188,198 @@ def _searched_settings(runs: list[Run]) -> list[str]:
 
 def _brief(value: object) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+# The table of paired gains, and what each gain includes.
+
+_ONE_TRIAL = "A gain that rests on one trial has no interval, and cannot be told from noise."
+_OTHER_SEEDS = (
+    "DomainBed seeds a job by its algorithm's name, so a pair shares its splits and draws, and not its seeds."
+)
+# What a setting adds, unless it is off.
+_ADDED_BY = {
+    "weight_average": "averaging",
+    "calibrate": "calibration",
+    "centred_scale": "centring",
+    "virtual_domains": "blended domains",
+}
+
+
+def gain_table(selected: pd.DataFrame, method: str, controls: Mapping[tuple[str, str], str] | None = None) -> Table:
+    """Each row's paired gain over its baseline, and over its control if it has one, with a 95% interval.
+
+    Parameters
+    ----------
+    selected, method
+        What `select` gave, and the title of the method that selected.
+    controls
+        Those of a Sweep.
+    """
+    keys = list(zip(selected["dataset"], selected["algorithm"]))
+    run_of_row = dict(zip(keys, selected["run"]))
+    with_controls = selected.assign(baseline=[(controls or {}).get(key) for key in keys])
+    pairs = pd.concat([differences(selected), differences(with_controls)]) if controls else differences(selected)
+
+    rows = []
+    caveat = ""
+    for (dataset, algorithm, baseline), paired in pairs.groupby(["dataset", "algorithm", "baseline"]):
+        gain = Gain.of(paired)
+        marked = bool(paired["marked"].any())
+        bounds: list[Score | None] = [None, None]
+        if gain.trials > 1:
+            bounds = [Score(gain.mean - gain.margin, None, marked), Score(gain.mean + gain.margin, None, marked)]
+        else:
+            caveat = _ONE_TRIAL
+        included = _included(run_of_row[dataset, algorithm], run_of_row[dataset, baseline])
+        rows.append(
+            [dataset, algorithm, baseline, Score(gain.mean, None, marked), *bounds, _basis(gain, paired), included]
+        )
+    header = ["Dataset", "Algorithm", "Baseline", "Gain", "95% from", "95% to", "Paired over", "The gain includes"]
+    legend = (
+        f"The difference in {metric_in(selected).words} on held-out domains, in points, with its paired 95% t interval."
+    )
+    note = _OTHER_SEEDS if any(run.is_from_domainbed for run in pairs["run"]) else ""
+    title = f"Gain over the baseline{in_metric(selected)}, by {method}"
+    return Table(title, header, rows, legend=legend, caveat=caveat, note=note, kind="gains")
+
+
+def has_prototypes(run: Run) -> bool:
+    """Whether the run's network takes the prototype of a domain."""
+    return "the prototype" in _parts(run)
+
+
+def sees_test_inputs(run: Run) -> bool:
+    """Whether the run's algorithm adapts to unlabelled inputs."""
+    return has_prototypes(run) or "calibration" in _parts(run)
+
+
+def _basis(gain: Gain, paired: pd.DataFrame) -> str:
+    covered = paired["env"].nunique()
+    domains = env_count(paired["record"].iloc[0])
+    return gain.basis if covered == domains else f"{gain.basis}, {covered} of {domains} domains"
+
+
+def _included(run: Run, baseline: Run) -> str:
+    """What the run's algorithm has, and its baseline lacks."""
+    theirs = _parts(baseline)
+    return ", ".join(part for part in _parts(run) if part not in theirs) or "other settings"
+
+
+def _parts(run: Run) -> list[str]:
+    if run.is_peer:
+        return ["another model"]
+    kind = registered().get(run.algorithm)
+    parts = []
+    if kind is not None and issubclass(kind, DAERM) and run.hparams.get("proto_source") != "none":
+        parts += ["a larger head"] if issubclass(kind, DAControl) else ["the prototype", "a larger head"]
+    if kind is not None and kind.baseline in (DAMMD.baseline, DACORAL.baseline):
+        parts.append(f"the {kind.baseline} penalty")
+    if kind is None or not kind.__module__.startswith("domainbed_daerm."):
+        parts.append(f"the code of {run.algorithm}")
+    used = used_among(run.hparams, run)
+    return parts + [part for name, part in _ADDED_BY.items() if used.get(name) not in (None, False, "none")]
+
+
+# Runs of `daerm train` that are not leave-one-domain-out: with validation domains, or no or several test domains.
+
+_METRICS = ("val_acc", "val_top5", "test_acc", "test_top5")
+_HEADER = ["Dataset", "Algorithm", "Testing", "Validating", "Trials"]
+
+
+class _Split(NamedTuple):
+    dataset: str
+    test_envs: tuple[int, ...]
+    validation_envs: tuple[int, ...]
+
+
+def has_fixed_split(run: Run) -> bool:
+    """Whether the run belongs in these tables, and not in those with a column for each test domain."""
+    return not run.scored_envs and all(_has_metrics(record) for record in run.records)
+
+
+def fixed_split_tables(records: pd.DataFrame) -> list[Table]:
+    """The runs' accuracies, and for each split of the domains the gains on it. `records` are a Sweep's."""
+    metric = metric_in(records)
+    columns = _columns(metric, records)
+    jobs_by_row = defaultdict(list)
+    for job in records.drop_duplicates("run").itertuples():
+        if has_fixed_split(job.run):
+            validation_envs = job.run.validation_envs
+            test_envs = tuple(env for env in job.run.held_out if env not in validation_envs)
+            jobs_by_row[_Split(job.dataset, test_envs, validation_envs), job.algorithm].append(job)
+
+    rows = []
+    choices = defaultdict(list)
+    for (split, algorithm), jobs in sorted(jobs_by_row.items()):
+        winners = _winner_of_each_trial([job.run for job in jobs])
+        marked = any(job.marked for job in jobs)
+        scores = _scores([winner.record for winner in winners], list(columns), marked)
+        domains = [_as_ranges(split.test_envs), _as_ranges(split.validation_envs)]
+        rows.append([split.dataset, algorithm, *domains, len(winners), *scores])
+        for winner in winners:
+            for env in split.test_envs:
+                choices[split].append(choice_of(winner, split.dataset, algorithm, jobs[0].baseline, env, marked))
+
+    splits = {split for split, _ in jobs_by_row}
+    header = _HEADER + [f"{group} {name}" for group in ("Train", "Val", "Test") for name in columns.values()]
+    legend = f"{metric.title} in percent. The domains are given by their numbers."
+    tables = [Table("Runs with a fixed split of domains, by validation", header, rows, len(splits) == 1, legend)]
+    for split, chosen in choices.items():
+        method = f"validation, testing {_as_ranges(split.test_envs)} and validating {_as_ranges(split.validation_envs)}"
+        tables.append(gain_table(as_table(chosen), method))
+    return tables
+
+
+def _has_metrics(record: Record) -> bool:
+    """Only `daerm train` records these. A run without test domains has just the first two."""
+    return "val_acc" in record and all(isinstance(record[name], float) for name in _METRICS if name in record)
+
+
+def _winner_of_each_trial(runs: list[Run]) -> list[Candidate]:
+    by_trial: dict[int, list[Candidate]] = defaultdict(list)
+    for run in runs:
+        key = f"val_{run.metric.ending}"
+        by_trial[run.args["trial_seed"]] += [Candidate(record[key], run, record) for record in run.records]
+    return [max(by_trial[trial], key=lambda candidate: candidate.val) for trial in sorted(by_trial)]
+
+
+def _columns(metric: Metric, records: pd.DataFrame) -> dict[str, str]:
+    """The ending of the keys of each metric that is shown, and what the header calls it."""
+    if metric != ACCURACY:
+        return {metric.ending: metric.words}
+    imbalance = max(record.get("imbalance", 1) for record in records["record"])
+    unasked = metrics_to_show(metric, imbalance)[1:]
+    return {"acc": "top-1", "top5": "top-5"} | {other.ending: other.name for other in unasked}
+
+
+def _scores(winners: list[Record], endings: list[str], marked: bool) -> list[Score | None]:
+    """The columns of numbers, from each trial's selected record."""
+    columns = [[_on_training_domains(record, ending) for record in winners] for ending in endings]
+    for group in ("val", "test"):
+        columns += [[record.get(f"{group}_{ending}") for record in winners] for ending in endings]
+    scores: list[Score | None] = []
+    for column in columns:
+        values = [value for value in column if value is not None]
+        scores.append(Score(*mean_and_error(values), marked) if len(values) == len(column) else None)
+    return scores
+
+
+def _on_training_domains(record: Record, metric: str) -> float | None:
+    """On their test rows, or else on their `out` splits if those did not select the model."""
+    if f"train_test_{metric}" in record:
+        names = [f"train_test_{metric}"]
+    elif record["args"].get("val_envs"):
+        names = [f"env{env}_out_{metric}" for env in training_envs(record)]
+    else:
+        return None
+    if not all(isinstance(record.get(name), float) for name in names):
+        return None
+    return sum(record[name] for name in names) / len(names)
+
+
+def _as_ranges(envs: tuple[int, ...]) -> str:
+    """(1, 2, 3, 7) as "1-3 7"."""
+    firsts = [env for env in envs if env - 1 not in envs]
+    lasts = [env for env in envs if env + 1 not in envs]
+    ranges = [str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts)]
+    return " ".join(ranges) or "none"

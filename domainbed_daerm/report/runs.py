@@ -1,9 +1,11 @@
-"""Finds the runs in some folders, and reads what each says about itself."""
+"""Finds the runs in some folders, and reads their records and what they say of their data."""
 
 import ast
 import json
+import math
 import os
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,11 +13,135 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from ..core.errors import DaermError
-from ..settings.metrics import ACCURACY, Metric
-from ..storage import comparisons, provenance
+from ..settings.job import ACCURACY, AUROC, Metric
+from ..storage import catalog, comparisons, provenance
 from ..storage.models import SUPPORT_KEY
-from .records import Record, names_a_job, read_run
+
+# Reads a run's records, which are the lines of DomainBed's results.jsonl.
+
+Record = dict[str, Any]
+
+
+def read_run(run: Path, warnings: list[str]) -> list[Record]:
+    """The records of the run's last attempt, in the order of their steps.
+
+    Parameters
+    ----------
+    run
+        The run's folder.
+    warnings
+        Gets a sentence for each line that is skipped, and for each earlier attempt.
+    """
+    records: list[Record] = []
+    for number, line in enumerate(_lines_of(run / "results.jsonl"), start=1):
+        if not line.strip():
+            continue
+        record = _parsed(line)
+        if record is None:
+            warnings.append(f"{run.name}/results.jsonl, line {number}: skipped, since it is torn or is not a record.")
+            continue
+        if records and not _continues(records[-1], record):
+            warnings.append(f"{run.name}/results.jsonl starts again at line {number}. Only the last attempt counts.")
+            records = []
+        records.append(record)
+    return records
+
+
+def env_count(record: Record) -> int:
+    """The number of domains in the record's dataset."""
+    count = 0
+    while f"env{count}_out_acc" in record:
+        count += 1
+    return count
+
+
+def score(record: Record, env: int, split: str, metric: Metric) -> float:
+    """A metric, from 0 to 1, on a domain's "in" or "out" split. The AUROC of a split with one class is NaN."""
+    value = record[f"env{env}_{split}_{metric.ending}"]
+    return math.nan if value is None else value
+
+
+def holds(record: Record, metric: Metric) -> bool:
+    """Whether the record has this metric for every split, and for validation. DomainBed's have the accuracy alone."""
+    if metric == ACCURACY:
+        return True
+    keys = [f"env{env}_{split}_{metric.ending}" for env in range(env_count(record)) for split in ("in", "out")]
+    has_splits = all(key in record and (record[key] is None or _is_share(record[key])) for key in keys)
+    return has_splits and _is_share(record.get(f"val_{metric.ending}"))
+
+
+def has_auroc(record: Record, env: int) -> bool:
+    """Whether a test domain has two classes or more. The record must hold the AUROC."""
+    return not math.isnan(score(record, env, "in", AUROC))
+
+
+def training_envs(record: Record) -> list[int]:
+    """The domains that the run trained on."""
+    return [env for env in range(env_count(record)) if env not in record["args"]["test_envs"]]
+
+
+def names_a_job(args: dict[str, Any]) -> bool:
+    """Whether a record's `args` say which job it is of."""
+    test_envs = args.get("test_envs")
+    if not isinstance(test_envs, list):
+        return False
+    has_names = isinstance(args.get("dataset"), str) and isinstance(args.get("algorithm"), str)
+    numbers = [args.get("trial_seed"), args.get("hparams_seed"), *test_envs]
+    return has_names and all(_is_index(number) for number in numbers)
+
+
+def _lines_of(path: Path) -> list[bytes]:
+    try:
+        return path.read_bytes().splitlines()
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise DaermError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+
+
+def _parsed(line: bytes) -> Record | None:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(record, dict):
+        return None
+    record.setdefault("hparams", {})
+    return record if _is_whole(record) else None
+
+
+def _is_whole(record: Record) -> bool:
+    args = record.get("args")
+    if not isinstance(args, dict) or not names_a_job(args):
+        return False
+    if not isinstance(record["hparams"], dict) or not _is_index(record.get("step")):
+        return False
+    envs = range(env_count(record))
+    if not set(args["test_envs"]) < set(envs):  # at least one domain is trained on
+        return False
+    scores = [record.get(f"env{env}_{split}_acc") for env in envs for split in ("in", "out")]
+    return all(_is_share(score) for score in scores)
+
+
+def _is_index(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
+def _is_share(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= 1
+
+
+def _continues(previous: Record, record: Record) -> bool:
+    """DomainBed appends to the file, also when a job starts over or another job is given the same folder."""
+    names = ("dataset", "algorithm", "trial_seed", "hparams_seed", "test_envs")
+    is_same_job = all(record["args"][name] == previous["args"][name] for name in names)
+    return is_same_job and env_count(record) == env_count(previous) and record["step"] > previous["step"]
+
+
+# Finds the runs in some folders, and reads what each says about itself.
 
 _LITERAL_ARGS = ("trial_seed", "test_envs", "hparams_seed", "steps")
 
@@ -200,3 +326,110 @@ def _group_in_comparison(run: Run) -> tuple[int, ...] | None:
         if always_held_out.union(group) == set(run.held_out):
             return tuple(group)
     return None
+
+
+# Which data each run was made from, and what the tables call that data and its domains.
+
+# Where DomainBed's own image datasets lie in its --data_dir.
+DOMAINBED_FOLDERS = {
+    "PACS": "PACS",
+    "VLCS": "VLCS",
+    "OfficeHome": "office_home",
+    "DomainNet": "domain_net",
+    "TerraIncognita": "terra_incognita",
+    "SVIRO": "sviro",
+}
+_DOMAIN_NAMES = {
+    "RotatedDigits": [str(angle) for angle in range(0, 360, 30)],
+    "RotatedMNIST": ["0", "15", "30", "45", "60", "75"],
+    "ColoredMNIST": ["+90%", "+80%", "-90%"],
+    "VLCS": ["C", "L", "S", "V"],
+    "PACS": ["A", "C", "P", "S"],
+    "OfficeHome": ["A", "C", "P", "R"],
+    "TerraIncognita": ["L100", "L38", "L43", "L46"],
+    "DomainNet": ["clip", "info", "paint", "quick", "real", "sketch"],
+}
+SHORT_DIGEST = 8  # characters
+
+
+def dataset_labels(runs: Sequence[Run]) -> dict[Run, str]:
+    """Each run's dataset in the tables.
+
+    That is its name. Where digests show that one name stands for several datasets, each gets an addition that
+    tells it from the others, as in "features (weak)".
+    """
+    by_name = defaultdict(list)
+    for run in runs:
+        by_name[run.args["dataset"]].append(run)
+
+    labels: dict[Run, str] = {}
+    for name, namesakes in by_name.items():
+        by_digest = _grouped_by_digest(namesakes)
+        if len(by_digest) == 1:
+            labels |= dict.fromkeys(namesakes, name)
+            continue
+        for group, addition in zip(by_digest.values(), _telling_additions(by_digest)):
+            labels |= dict.fromkeys(group, f"{name} ({addition})")
+    return labels
+
+
+def data_path(run: Run) -> str | None:
+    """The file or folder that the run read, or None if it knew its data by name alone."""
+    name = run.args["dataset"]
+    data_dir = run.args.get("data_dir")
+    if not data_dir:
+        return None
+    if run.is_from_domainbed:
+        return run.whole_path(f"{data_dir}/{DOMAINBED_FOLDERS[name]}") if name in DOMAINBED_FOLDERS else None
+    is_named = data_dir == name and (name in _DOMAIN_NAMES or name in catalog.entries())
+    return None if is_named and name not in DOMAINBED_FOLDERS else run.whole_path(data_dir)
+
+
+def domain_names(records: pd.DataFrame, dataset: str) -> list[str]:
+    """The names of a dataset's domains, or their numbers if those are not known. `dataset` is as in the tables."""
+    record = records[records["dataset"] == dataset]["record"].iloc[0]
+    name = record["args"]["dataset"]
+    entry = catalog.entries().get(name)
+    names = record["args"].get("env_names") or (entry.domains if entry else _DOMAIN_NAMES.get(name))
+    count = env_count(record)
+    if isinstance(names, list) and len(names) == count:
+        return [str(name) for name in names]
+    return [str(env) for env in range(count)]
+
+
+def _grouped_by_digest(runs: list[Run]) -> dict[str | None, list[Run]]:
+    """A run without a digest joins the only dataset that it can be of. If several could be, it joins none."""
+    groups: dict[str | None, list[Run]] = defaultdict(list)
+    for run in runs:
+        if run.data_digest is not None:
+            groups[run.data_digest].append(run)
+    paths = {digest: {data_path(run) for run in group} for digest, group in groups.items()}
+    for run in runs:
+        if run.data_digest is None:
+            candidates = [digest for digest in paths if data_path(run) in paths[digest]] or list(paths)
+            groups[candidates[0] if len(candidates) == 1 else None].append(run)
+    return groups
+
+
+def _telling_additions(by_digest: dict[str | None, list[Run]]) -> list[str]:
+    """The data's folders if those differ, else the folders of the runs, else the starts of the digests."""
+    first_runs = [group[0] for group in by_digest.values()]
+    data_paths = [data_path(run) for run in first_runs]
+    data_folders = [Path(path).parent for path in data_paths if path is not None]
+    run_folders = [run.folder.resolve() for run in first_runs]
+    sweep_folders = [folder.parent for folder in run_folders]
+    choices = [data_folders, sweep_folders]
+    if all(len(group) == 1 for group in by_digest.values()):
+        choices.append(run_folders)
+    for folders in choices:
+        if len(set(folders)) == len(by_digest):
+            return _shortest_distinct_ends(folders)
+    return [f"digest {digest[:SHORT_DIGEST]}" if digest else "no digest" for digest in by_digest]
+
+
+def _shortest_distinct_ends(folders: list[Path]) -> list[str]:
+    """For /a/x/data and /a/y/data, that is x/data and y/data. The folders must differ."""
+    depth = 1
+    while len({folder.parts[-depth:] for folder in folders}) < len(folders):
+        depth += 1
+    return [str(Path(*folder.parts[-depth:])) for folder in folders]

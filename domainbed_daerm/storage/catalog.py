@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import DaermError, refuse_later_version, warn
-from .atomic import write_text
-from .home import home
-from .upgrades.datasets import upgraded_entry
+from .files import home, write_text
+from .upgrades import upgraded_entry
 
 VERSION = 3
 # The names that DomainBed's `datasets` module holds, beside which an added dataset must find its place.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import DaermError, refuse_later_version
-from .atomic import write_text
+from .files import write_text
 
 NAME = "comparison.json"
 VERSION = 2

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import DaermError
-from .atomic import replacing
+from .files import replacing
 
 _TOLERANCE = 1e-3  # of the largest logit, or of 1 if all are smaller
 Exported = Callable[[Tensor], Tensor]

@@ -21,9 +21,8 @@ import numpy as np
 from ..core.errors import DaermError
 from ..core.processes import usable_cores
 from ..core.progress import progress
-from .cache import turn_to_write
-from .fingerprints import file_marks
-from .home import cache_folder
+from .cache import file_marks, turn_to_write
+from .files import cache_folder
 
 VERSION = 1
 SUFFIX = ".images"

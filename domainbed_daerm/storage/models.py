@@ -1,20 +1,53 @@
-"""Model files: our own safetensors, and DomainBed's model.pkl."""
+"""Model files: our own safetensors and DomainBed's model.pkl, with the status that travels in a state dict."""
 
-from dataclasses import dataclass, fields
+import dataclasses
+import json
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..core.errors import DaermError, warn
+from ..core.errors import DaermError, refuse_later_version, warn
 from ..core.unpickling import read_torch_file
 from ..networks.choice import is_large, is_normalised
 from ..settings.declared import data_settings
-from .status import Status
 from .tensors import prefixed, read_tensors, under, write_tensors
-from .upgrades.datasets import upgraded_preprocessing
-from .upgrades.settings import upgraded_model_settings
-from .upgrades.states import upgrade_state
+from .upgrades import upgrade_state, upgraded_model_settings, upgraded_preprocessing, upgraded_status
+
+# The part of an algorithm's state that is not a tensor. It travels in the state dict.
+
+VERSION = 4
+
+
+@dataclass
+class Status:
+    """How far training has come. DomainBed's model.pkl has no other place for the last three fields."""
+
+    seed: int  # of the main steps' random choices
+    steps: int = 0  # of the main phase, so far
+    pretrained: bool = False  # whether the first phase is over
+    pretraining: dict[str, float] = field(default_factory=dict)  # its final loss and accuracy
+    digests: list[str] = field(default_factory=list)  # of the training inputs, by position
+    classes: list[str] = field(default_factory=list)
+    preprocessing: dict[str, Any] | None = None
+    input_size: float | None = None  # the training inputs' root mean square
+
+    def as_tensor(self) -> Tensor:
+        """JSON as bytes in a tensor, which safetensors and restricted unpicklers both take."""
+        text = json.dumps({"version": VERSION, **dataclasses.asdict(self)})
+        return torch.tensor(list(text.encode()), dtype=torch.uint8)
+
+    @classmethod
+    def from_tensor(cls, state: Tensor) -> "Status":
+        """The inverse of `as_tensor`, for any version up to today's."""
+        stored = json.loads(bytes(state.tolist()))
+        refuse_later_version(stored.pop("version"), VERSION, "This model")
+        return cls(**upgraded_status(stored))
+
+
+# Model files: our own safetensors, and DomainBed's model.pkl.
 
 MODEL_NAME = "model.safetensors"
 # A model.pkl of DomainBed's own algorithms has no place for anything of ours but its hparams.

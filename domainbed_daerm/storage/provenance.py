@@ -14,8 +14,8 @@ import torch
 
 from .. import __version__
 from ..core.errors import DaermError, refuse_later_version
-from .atomic import write_text
-from .upgrades.runs import upgraded_provenance
+from .files import write_text
+from .upgrades import upgraded_provenance
 
 NAME = "provenance.json"
 VERSION = 2

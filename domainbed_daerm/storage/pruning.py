@@ -13,7 +13,7 @@ from typing import Literal
 import msgspec
 
 from ..core.errors import DaermError, refuse_later_version
-from .atomic import write_text
+from .files import write_text
 
 VERSION = 1
 _LEDGERS = Path("pruning")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import DaermError, refuse_later_version
-from .atomic import write_bytes
+from .files import write_bytes
 
 # Today's version of each kind of file. Every version from 1 up to it can be read.
 VERSIONS = {"model": 4, "pretraining": 1, "checkpoint": 4, "features": 1}

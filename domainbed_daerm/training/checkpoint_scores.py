@@ -11,14 +11,12 @@ import numpy as np
 from ..algorithm.base import Algorithm
 from ..core.ranks import current_ranks
 from ..core.seeding import seeded
-from ..data.domains import Domain
-from ..data.feeding.feed import Feed
-from ..data.feeding.support import Support
+from ..data.dataset import Domain
+from ..data.feed import Feed, Support
 from ..data.inputs import in_batches
 from ..data.splits import Splits
-from ..evaluation.metrics import Scores, mean_over_sites, validation_score
-from ..evaluation.scoring import LabelledBatches, Site, score_site
-from ..settings.metrics import AUROC
+from ..evaluation.scoring import LabelledBatches, Scores, Site, mean_over_sites, score_site, validation_score
+from ..settings.job import AUROC
 
 SplitName = tuple[int, str]  # an environment's index, and "in", "out" or "test"
 

@@ -13,18 +13,16 @@ from ..core.devices import repeatable_kernels, usual_modes
 from ..core.errors import DaermError, explaining_lack_of_memory
 from ..core.progress import progress_hidden, say
 from ..data import in_memory
-from ..data.checks.summary import summary
-from ..data.domains import Dataset
+from ..data.dataset import Dataset
 from ..data.sources import Checking, check
 from ..data.splits import without_small_domains
+from ..data.summary import summary
 from ..model import Model
 from ..settings.job import RECOMMENDED, Job, Training
 from ..settings.reading import Reading
 from ..settings.validation import declarations
-from ..storage.home import throwaway_cache
-from .journal import Journal
-from .loop import Loop
-from .outcome import outcome_in_words
+from ..storage.files import throwaway_cache
+from .loop import Journal, Loop, outcome_in_words
 from .preparation import open_for_job, prepare_on, settings_for_data
 
 _ONLY_FOR_FOLDERS = {"data", *declarations(Job).keys() - declarations(Training).keys()}

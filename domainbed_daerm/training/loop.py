@@ -1,29 +1,96 @@
-"""The built-in loop: pretrain, train, evaluate, and keep the model that validation picks. It touches no file."""
+"""The built-in loop, and the journal in which it keeps what it makes."""
 
 import dataclasses
 import time
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..algorithm.base import main_steps
-from ..algorithm.first_phase import Driver
+from ..algorithm.base import Algorithm, main_steps
+from ..algorithm.first_phase import Driver, PretrainingCheckpoints
 from ..core.devices import choose_device, read_back
+from ..core.errors import option
 from ..core.progress import progress, say
 from ..core.ranks import current_ranks
 from ..core.seeding import seeded
-from ..data.column_transform import as_json
-from ..data.feeding.feed import Feed
+from ..data.columns import as_json
+from ..data.feed import Feed
 from ..data.inputs import typical_size
 from ..data.standardizing import described_transform
 from ..networks.choice import described_network
-from ..settings.metrics import ACCURACY, METRICS, metrics_to_show
+from ..settings.job import ACCURACY, BALANCED, METRICS, Metric, flatters, metric_of_job, metrics_to_show
 from ..storage.models import SUPPORT_KEY, StoredModel, predicting_part
 from ..variants.erm import ERM
 from ..variants.rehearsing import fit_calibrator
 from .checkpoint_scores import CheckpointScorer
-from .journal import Journal, Log, Record
 from .preparation import Prepared
+
+# What a run has logged so far, and where the loop puts what it makes.
+
+Record = dict[str, Any]  # one line of DomainBed's results.jsonl
+
+
+@dataclass
+class Log:
+    """The records of a run's checkpoints, and each step's values since the last of them."""
+
+    records: list[Record] = field(default_factory=list)
+    pending: dict[str, list[float]] = field(default_factory=dict)
+
+    def note(self, values: dict[str, float]) -> None:
+        """Add one step's values."""
+        for name, value in values.items():
+            self.pending.setdefault(name, []).append(value)
+
+    def take_means(self) -> dict[str, float]:
+        """The mean of each value since the last call."""
+        means = {name: sum(values) / len(values) for name, values in self.pending.items()}
+        self.pending = {}
+        return means
+
+    @property
+    def best(self) -> Record:
+        """The record that validation selects. Of equals it is the earliest, as in DomainBed."""
+        metric = metric_of_job(self.records[0]["args"])
+        return max(self.records, key=lambda record: record[f"val_{metric.ending}"])
+
+
+class Journal(PretrainingCheckpoints):
+    """Keeps the selected model in memory, and nothing else. `FolderJournal` keeps a run that can be resumed."""
+
+    wants_model = True
+    shows_records = False  # whether the loop prints a line for each
+    cache_label: str | None = None  # set by a journal whose run may use the pretraining cache
+
+    def __init__(self) -> None:
+        self.best_model: StoredModel | None = None
+
+    def restore(self, algorithm: Algorithm) -> Log:
+        """Give the algorithm any state that was saved, and return the log that goes with it."""
+        return Log()
+
+    def restore_optimizers(self, algorithm: Algorithm) -> None:
+        """The rest of `restore`, for when the algorithm has been started."""
+
+    def is_save_due(self) -> bool:
+        """Whether `save` should be called now, though no record is due."""
+        return False
+
+    def save(self, algorithm: Algorithm, log: Log) -> None:
+        """Keep what is needed to go on from here."""
+
+    def keep_best(self, model: StoredModel, record: Record) -> None:
+        """Keep the model that is the best so far. Its tensors are the live ones, which the next step changes."""
+        copies = {name: tensor.to("cpu", copy=True) for name, tensor in model.tensors.items()}
+        self.best_model = dataclasses.replace(model, tensors=copies)
+
+    def publish(self, log: Log) -> None:
+        """Show the records to others."""
+
+
+# The built-in loop: pretrain, train, evaluate, and keep the model that validation picks. It touches no file.
 
 
 class Loop:
@@ -180,3 +247,25 @@ class Loop:
     def _say(self, message: str) -> None:
         if self.talks:
             say(message)
+
+
+# What is said of a training when it ends.
+
+
+def outcome_in_words(best: Record) -> str:
+    """The selected step and its scores, from its record."""
+    chosen = metric_of_job(best["args"])
+    lines = [f"Selected step {best['step']}: {_scores_in_words(best, chosen)}."]
+    # A record that an earlier release made, before the run was resumed, has the accuracy alone.
+    if flatters(chosen, best.get("imbalance", 1)):
+        lines.append(f"The classes are far from even, so the accuracy may mislead: {_scores_in_words(best, BALANCED)}.")
+        lines.append(
+            f"To select the checkpoint by that, pass {option('metric', 'balanced')}, "
+            f"or else {option('metric', 'auroc')}."
+        )
+    return "\n".join(lines)
+
+
+def _scores_in_words(record: Record, metric: Metric) -> str:
+    scores = {"validation": record[f"val_{metric.ending}"], "test": record.get(f"test_{metric.ending}")}
+    return ", ".join(f"{group} {metric.words} {score:.1%}" for group, score in scores.items() if score is not None)

@@ -4,7 +4,6 @@ import functools
 import json
 import math
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,32 +11,31 @@ from typing import Any
 
 import numpy as np
 
-from ..adapters.registry import steps_named
+from ..adapters.base import steps_named
 from ..algorithm.base import Algorithm
-from ..algorithm.registry import all_settings, find_algorithm
 from ..core.devices import choose_device
 from ..core.errors import LESS_MEMORY, DaermError, option, warn
 from ..core.processes import forks_workers, usable_cores, usable_memory
 from ..core.ranks import current_ranks
 from ..core.seeding import seed_of
-from ..data.checks.summary import summary
-from ..data.checks.task import act_on, held_out_findings
-from ..data.column_transform import as_read
-from ..data.domains import Dataset
-from ..data.feeding.stored import stored
-from ..data.files import ImageFiles
+from ..data.checks import act_on, held_out_findings
+from ..data.columns import as_read
+from ..data.dataset import Dataset
 from ..data.identity import Identity, data_digest, weights_digest
+from ..data.images import ImageFiles
+from ..data.readers.formats import is_named_as_table
 from ..data.sources import Checking, is_named, open_checked, open_dataset
 from ..data.splits import Splits, find_domains
 from ..data.standardizing import standardized
+from ..data.stored import stored
+from ..data.summary import summary
 from ..networks.choice import DEFAULT_BACKBONE
 from ..settings.declared import Settings, data_settings
-from ..settings.job import Training
-from ..settings.metrics import ACCURACY, AUROC
+from ..settings.job import ACCURACY, AUROC, Training
 from ..settings.reading import Reading
 from ..settings.validation import validated
-from ..storage.upgrades.runs import earlier_fingerprints
-from ..storage.upgrades.settings import upgraded_hparams
+from ..storage.upgrades import earlier_fingerprints, upgraded_hparams
+from ..variants.registry import all_settings, find_algorithm
 
 _DOMAINBEDS_BACKBONE_SETTINGS = {"resnet18", "resnet50_augmix", "vit", "dinov2"}
 _OPTIONS_IN_RECORDS = (
@@ -290,5 +288,6 @@ def _dataset_name(data: str) -> str:
     if not data or is_named(data):
         return data
     path = Path(data).resolve()
-    name = path.parent.name if "*" in path.name else path.name
-    return re.sub(r"\.(npz|csv|tsv|txt|parquet)$", "", name, flags=re.IGNORECASE)
+    if "*" in path.name:
+        return path.parent.name
+    return path.stem if path.is_file() or is_named_as_table(path) else path.name

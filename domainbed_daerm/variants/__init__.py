@@ -3,8 +3,8 @@
 With a pretrained backbone and the default settings, `DAERM`, `DAMMD` and `DACORAL` turn every change off.
 """
 
-from ..algorithm.registry import register_algorithm
 from .daerm import DACORAL, DAERM, DAMMD, DAControl, DAERMPlus, DAMatch
 from .erm import ERM
+from .registry import register_algorithm
 
 __all__ = ["DACORAL", "DAERM", "DAMMD", "ERM", "DAControl", "DAERMPlus", "DAMatch", "register_algorithm"]

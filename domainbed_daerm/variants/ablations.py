@@ -15,9 +15,7 @@ from ..algorithm.predicting import Classifier, DomainCode
 from ..algorithm.steps import Sampler, label_loss
 from ..core.errors import DaermError
 from ..core.seeding import seeded
-from ..data.feeding.feed import Feed
-from ..data.feeding.plans import Batch, Plan
-from ..data.feeding.support import Support
+from ..data.feed import Batch, Feed, Plan, Support
 from ..networks.choice import width_of
 from ..paper.daerm import Pretraining
 from ..settings.declared import Settings

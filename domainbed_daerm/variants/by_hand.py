@@ -9,11 +9,11 @@ from ..algorithm.encoder import Encoder
 from ..algorithm.first_phase import FirstPhase
 from ..algorithm.steps import Minibatches
 from ..core.errors import DaermError, warn
-from ..data.feeding.feed import Feed
+from ..data.feed import Feed
 from ..data.inputs import TensorInputs
 from ..paper.daerm import draw_episode
 from ..settings.declared import Settings
-from ..storage.status import Status
+from ..storage.models import Status
 from .encoder import DomainEncoder
 
 

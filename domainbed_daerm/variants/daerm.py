@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from ..algorithm.predicting import Classifier, DomainCode, NetworkParts, Predictor
-from ..algorithm.registry import register_algorithm
 from ..algorithm.steps import Minibatches
-from ..data.feeding.support import Support
+from ..data.feed import Support
 from ..paper import daerm as paper
 from .ablations import VARIANTS, BlankEncoder, Variant
 from .by_hand import ByHand
 from .encoder import DomainEncoder
 from .erm import ERM
 from .network import SteadiedNetwork
+from .registry import register_algorithm
 
 _REACH = 1.5  # a prototype fades once it is this many times as long as the longest training prototype
 _ENOUGH_POINTS = 8  # and when it comes from fewer inputs than this

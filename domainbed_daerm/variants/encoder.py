@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..algorithm.encoder import Task
 from ..core.seeding import seeded
-from ..data.feeding.plans import Batch
+from ..data.feed import Batch
 from ..networks.choice import is_pretrained
 from ..paper.daerm import PrototypeEncoder, means_of
 from ..settings.declared import Settings

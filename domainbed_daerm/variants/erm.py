@@ -11,20 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from ..adapters.calibrator import Calibrator
-from ..adapters.columns import matching
+from ..adapters.moments import matching
 from ..adapters.site import SiteInputs
 from ..adapters.terms import Views
 from ..algorithm.first_phase import Driver
 from ..algorithm.predicting import Classifier, DomainCode, Predictor
-from ..algorithm.registry import register_algorithm, reject_typos
 from ..algorithm.steps import Losses, Minibatches
 from ..core.devices import device_of
 from ..core.ranks import current_ranks
-from ..data.feeding.plans import Batch
-from ..data.feeding.support import Support
+from ..data.feed import Batch, Support
 from ..networks.stepper import precision
 from ..paper import erm as paper
-from ..storage.upgrades.settings import upgraded_hparams
+from ..storage.upgrades import upgraded_hparams
+from .registry import register_algorithm, reject_typos
 
 
 class _FinishedAfterInit(ABCMeta):

@@ -14,13 +14,12 @@ import torch
 from torch import Tensor
 
 from ..adapters.calibrator import Calibrator
-from ..adapters.objective import Rehearsal
-from ..adapters.rehearsal import rehearse_site
+from ..adapters.objective import Rehearsal, rehearse_site
 from ..algorithm.base import main_steps
 from ..algorithm.first_phase import Driver
 from ..core.ranks import current_ranks
 from ..core.seeding import seeded
-from ..data.feeding.feed import Feed
+from ..data.feed import Feed
 from .erm import ERM
 
 _FOLDS = 3

@@ -13,10 +13,9 @@ from torch import nn
 
 from domainbed_daerm import DaermError, DAMatch
 from domainbed_daerm.adapters import T3A, AdaBN, Tent
-from domainbed_daerm.adapters.base import Reference
+from domainbed_daerm.adapters.base import Reference, apply_adapters, steps_named
 from domainbed_daerm.adapters.layers import sharing_copy
-from domainbed_daerm.adapters.registry import apply_adapters, steps_named
-from domainbed_daerm.data.feeding.support import Support
+from domainbed_daerm.data.feed import Support
 
 
 def network_with(norm):

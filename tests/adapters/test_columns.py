@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from domainbed_daerm.adapters.base import Reference
-from domainbed_daerm.adapters.columns import matching, offset_of, share_due_to_classes
-from domainbed_daerm.adapters.reference import fit_class_means
+from domainbed_daerm.adapters.moments import fit_class_means, matching, offset_of, share_due_to_classes
 
 MEANS = 4 * torch.eye(6)[:4]
 OFFSET = torch.tensor([1.5, -1.0, 0.5, 0.0, 3.0, -2.0])

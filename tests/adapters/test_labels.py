@@ -8,7 +8,7 @@ from helpers import TINY, image_tree, shifted_sites
 from sklearn.linear_model import LogisticRegression
 
 from domainbed_daerm import DaermError, fit
-from domainbed_daerm.adapters import labels as label_terms
+from domainbed_daerm.adapters import objective as label_terms
 from domainbed_daerm.evaluation import scoring
 from domainbed_daerm.model import Model
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from helpers import TINY, shifted_sites
 
 from domainbed_daerm import DaermError, fit
-from domainbed_daerm.adapters.screening import Screened
-from domainbed_daerm.data.feeding.support import Support
+from domainbed_daerm.adapters.site import Screened
+from domainbed_daerm.data.feed import Support
 
 X, Y, SITES = shifted_sites(4, offset=0.3)
 NEW_X = torch.from_numpy(X[SITES == 3])

@@ -14,9 +14,9 @@ from torch import nn
 from domainbed_daerm import DaermError
 from domainbed_daerm.adapters import moments
 from domainbed_daerm.adapters.calibrator import Calibrator
-from domainbed_daerm.adapters.classes import class_evidence
 from domainbed_daerm.adapters.site import SiteInputs
-from domainbed_daerm.data.feeding.support import Support
+from domainbed_daerm.adapters.terms import class_evidence
+from domainbed_daerm.data.feed import Support
 
 NO_LABELS = torch.zeros(0, dtype=torch.long)
 

@@ -10,11 +10,10 @@ from scipy.special import softmax
 from torch import nn
 
 from domainbed_daerm.adapters.calibrator import Calibrator
-from domainbed_daerm.adapters.objective import SHARES, Objective, Rehearsal, minimised
-from domainbed_daerm.adapters.rehearsal import rehearse_site
+from domainbed_daerm.adapters.objective import SHARES, Objective, Rehearsal, minimised, rehearse_site
 from domainbed_daerm.adapters.site import SiteInputs
 from domainbed_daerm.adapters.terms import GATES, TERMS, estimated_mix, strengths
-from domainbed_daerm.data.feeding.support import Support
+from domainbed_daerm.data.feed import Support
 
 EVEN = [1 / 3] * 3
 MEANS = 2.5 * torch.eye(6)[:3]

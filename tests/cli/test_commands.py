@@ -5,7 +5,7 @@ import pytest
 from helpers import flipping_domains, records_of, save_npz
 
 from domainbed_daerm.storage import catalog
-from domainbed_daerm.storage.home import home
+from domainbed_daerm.storage.files import home
 
 
 def test_help_and_bad_flags_import_nothing_heavy():

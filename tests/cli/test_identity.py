@@ -14,8 +14,8 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from domainbed_daerm import ERM, DaermError, load, register_algorithm
-from domainbed_daerm.data.feeding.support import Support
-from domainbed_daerm.training.run_folder import RunFolder
+from domainbed_daerm.data.feed import Support
+from domainbed_daerm.training.runs import RunFolder
 
 QUICK = ["--steps", 2, "--hparams", TINY]
 BACKBONE = {"backbone": "test_vit", "backbone_weights": "last.pth", "image_size": 16, "batch_size": 2}

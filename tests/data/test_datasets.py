@@ -15,11 +15,9 @@ from hypothesis import strategies as st
 from mlxtend.data import mnist_data
 
 from domainbed_daerm import DaermError, load
-from domainbed_daerm.data import features
-from domainbed_daerm.data.builders import geoyfcc
-from domainbed_daerm.data.builders.digits import rotated_digits
-from domainbed_daerm.data.builders.longtail import LongTail
-from domainbed_daerm.data.builders.lt_imagenet import PaperLongTail
+from domainbed_daerm.data import features, large_scale
+from domainbed_daerm.data.digits import rotated_digits
+from domainbed_daerm.data.large_scale import LongTail, PaperLongTail
 from domainbed_daerm.data.sources import open_dataset
 from domainbed_daerm.data.splits import Splits, balanced_chances, find_domains
 from domainbed_daerm.settings.declared import Settings
@@ -200,7 +198,7 @@ def test_geoyfcc_from_a_release_made_to_its_schema(daerm, tmp_path, monkeypatch,
     assert "No image was found for 11 countries" in daerm(
         *command, "--trust_pickle", "--pattern", "{row_id}.png", code=2
     )
-    monkeypatch.setattr(geoyfcc, "MD5", hashlib.md5((tmp_path / "GeoYFCC.tar.gz").read_bytes()).hexdigest())
+    monkeypatch.setattr(large_scale, "MD5", hashlib.md5((tmp_path / "GeoYFCC.tar.gz").read_bytes()).hexdigest())
     assert daerm(*command, "--pattern", pattern).count("83.3%") == 12
     dataset = open_dataset(str(tmp_path / "geo.csv"), Settings())
     assert dataset.names[10] == "10 Land P" and dataset.classes == ["7", *map(str, range(30, 41)), "1200"]

@@ -19,7 +19,7 @@ from domainbed_daerm.data.sources import open_dataset
 from domainbed_daerm.data.splits import holdout
 from domainbed_daerm.settings.declared import Settings
 from domainbed_daerm.settings.reading import Reading
-from domainbed_daerm.storage.home import home
+from domainbed_daerm.storage.files import home
 
 SITES = ["east", "west"]
 CLASSES = ["bird", "dog"]

@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from domainbed_daerm.algorithm.steps import Sampler
 from domainbed_daerm.core.devices import upload
-from domainbed_daerm.data.feeding import feed as feed_module
-from domainbed_daerm.data.feeding.feed import Feed
+from domainbed_daerm.data import feed as feed_module
+from domainbed_daerm.data.feed import Feed
 from domainbed_daerm.data.inputs import TensorInputs
 from domainbed_daerm.data.sources import open_dataset
 from domainbed_daerm.settings.declared import Settings

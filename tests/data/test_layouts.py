@@ -17,7 +17,7 @@ from domainbed_daerm.data.sources import open_dataset
 from domainbed_daerm.data.splits import Splits
 from domainbed_daerm.settings.declared import Settings
 from domainbed_daerm.settings.reading import Reading
-from domainbed_daerm.storage.home import home
+from domainbed_daerm.storage.files import home
 
 SITES, CLASSES = ["east", "north", "west"], ["bird", "car", "dog"]
 ROWS = list(itertools.product(SITES, CLASSES, range(5)))

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from domainbed_daerm import DaermError
-from domainbed_daerm.data.csv_writing import write_csv
-from domainbed_daerm.data.readers.joining import read_tables
-from domainbed_daerm.data.readers.manifest import listing_of
+from domainbed_daerm.data.readers.frames import listing_of
+from domainbed_daerm.data.readers.tables import read_tables
+from domainbed_daerm.data.text import write_csv
 from domainbed_daerm.settings.reading import Reading
 
 

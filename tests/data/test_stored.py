@@ -18,14 +18,13 @@ from scipy.stats import ks_2samp
 from torchvision import transforms
 
 from domainbed_daerm import DaermError
-from domainbed_daerm.data.feeding import augmentation
-from domainbed_daerm.data.feeding.feed import Feed
-from domainbed_daerm.data.feeding.stored import Store, StoredImages
-from domainbed_daerm.data.files import ImageFiles
-from domainbed_daerm.data.images import open_image
+from domainbed_daerm.data import stored
+from domainbed_daerm.data.feed import Feed
+from domainbed_daerm.data.images import ImageFiles, open_image
 from domainbed_daerm.data.preprocessing import Preprocessing
+from domainbed_daerm.data.stored import Store, StoredImages
 from domainbed_daerm.storage import image_store
-from domainbed_daerm.storage.home import cache_folder
+from domainbed_daerm.storage.files import cache_folder
 
 PLAIN = Preprocessing((3, 24, 24))
 
@@ -40,7 +39,7 @@ def test_crops_are_drawn_as_torchvision_draws_them(size):
     image = torch.empty(3, size[1], size[0], device="meta")
     count = 1500
     theirs = [transforms.RandomResizedCrop.get_params(image, (0.7, 1), (3 / 4, 4 / 3)) for _ in range(count)]
-    drawn = augmentation.draw(np.arange(count), np.tile(size, (count, 1))).astype(float)
+    drawn = stored.draw(np.arange(count), np.tile(size, (count, 1))).astype(float)
     extent = np.abs(drawn[:, [0, 4]]) * size
     corner = ((drawn[:, [2, 5]] + 1) * size - extent) / 2
     assert_same_distributions(np.rint(np.hstack([corner[:, ::-1], extent[:, ::-1]])), theirs)
@@ -50,7 +49,7 @@ def test_crops_are_drawn_as_torchvision_draws_them(size):
 @given(st.integers(0, 2**31))
 def test_the_colour_changes_are_torchvisions_in_the_drawn_order(seed):
     x = expected = torch.rand(1, 3, 6, 6, generator=torch.Generator().manual_seed(seed)).round(decimals=1)
-    drawn = torch.from_numpy(augmentation.draw(np.array([seed]), np.array([[6, 6]])))
+    drawn = torch.from_numpy(stored.draw(np.array([seed]), np.array([[6, 6]])))
     drawn[0, :6] = torch.tensor([1, 0, 0, 0, 1, 0])
     blends = drawn[0, 7:].view(7, 3).tolist()
     changes = []
@@ -60,7 +59,7 @@ def test_the_colour_changes_are_torchvisions_in_the_drawn_order(seed):
             changes.append(TF.adjust_saturation if of_grey else TF.adjust_contrast if of_mean else TF.adjust_brightness)
             expected = changes[-1](expected, factor)
     expected = TF.rgb_to_grayscale(expected, 3) if blends[6][0] == 0 else expected
-    torch.testing.assert_close(augmentation.apply(x.to(DEVICE), drawn.to(DEVICE)).cpu(), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(stored.apply(x.to(DEVICE), drawn.to(DEVICE)).cpu(), expected, atol=1e-3, rtol=0)
     assert len(set(changes)) == len(changes) == 3
 
 
@@ -85,7 +84,7 @@ def test_augmented_images_are_distributed_like_torchvisions(tmp_path, size):
 
 
 def test_augmenting_reads_nothing_back():
-    assert augmentation.apply(torch.empty(9, 3, 8, 8, device="meta"), torch.empty(9, 28, device="meta")).shape[0] == 9
+    assert stored.apply(torch.empty(9, 3, 8, 8, device="meta"), torch.empty(9, 28, device="meta")).shape[0] == 9
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from domainbed_daerm import ERM, fit
-from domainbed_daerm.data.straightening import Straightening, StraighteningLayer
+from domainbed_daerm.data.columns import Straightening, StraighteningLayer
 
 
 def straightened(training, rows):

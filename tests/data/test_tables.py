@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from domainbed_daerm import DaermError
-from domainbed_daerm.data.checks.summary import summary
 from domainbed_daerm.data.identity import data_digest
-from domainbed_daerm.data.readers import delimited
-from domainbed_daerm.data.readers.numbers import number_in
+from domainbed_daerm.data.readers import formats
+from domainbed_daerm.data.readers.cells import number_in
 from domainbed_daerm.data.sources import Checking, open_checked
+from domainbed_daerm.data.summary import summary
 from domainbed_daerm.settings.declared import Settings
 from domainbed_daerm.settings.reading import Reading
 
@@ -82,9 +82,9 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
 
 @pytest.mark.parametrize("name", ["clean", "decimal commas", "marks for missing", "UTF-16"])
 def test_what_lies_past_the_start_of_a_large_file_reads_the_same(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(delimited, "_MOST_SAMPLE_ROWS", 1)
-    monkeypatch.setattr(delimited, "_CHUNK_CELLS", 1)
-    monkeypatch.setattr(delimited, "_FEWEST_CHUNK_ROWS", 1)
+    monkeypatch.setattr(formats, "_MOST_SAMPLE_ROWS", 1)
+    monkeypatch.setattr(formats, "_CHUNK_CELLS", 1)
+    monkeypatch.setattr(formats, "_FEWEST_CHUNK_ROWS", 1)
     assert_as_clean(read(tmp_path / "t.csv", SAVED[name]))
 
 
@@ -189,8 +189,8 @@ def test_bounds_are_numbers_only_beside_plain_numbers(tmp_path):
 
 
 def test_text_that_begins_far_down_a_column_keeps_the_spelling_of_the_cells_above(tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "_CHUNK_CELLS", 1)
-    monkeypatch.setattr(delimited, "_FEWEST_CHUNK_ROWS", 2)
+    monkeypatch.setattr(formats, "_CHUNK_CELLS", 1)
+    monkeypatch.setattr(formats, "_FEWEST_CHUNK_ROWS", 2)
     dataset = read(tmp_path / "t.csv", table_with(ward=["01", "02", "east", "01", "west", "east", "west", "east"]))
     assert dataset.columns.categories == {"ward": ["01", "02", "east", "west"]}
 

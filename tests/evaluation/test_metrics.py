@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from domainbed_daerm.evaluation.metrics import Scores, mean_over_sites, validation_score
+from domainbed_daerm.evaluation.scoring import Scores, mean_over_sites, validation_score
 
 
 def scores_of(logits, labels, classes=None):

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from domainbed_daerm import DaermError
-from domainbed_daerm.launchers import gpus
+from domainbed_daerm.launchers import machine
 
 LISTING = """GPU 0: NVIDIA A100-SXM4-40GB (UUID: GPU-aa)
   MIG 3g.20gb     Device  0: (UUID: MIG-big)
@@ -39,26 +39,26 @@ def listing(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(gpus, "_DRIVER_FILES", [tmp_path])
+    monkeypatch.setattr(machine, "_DRIVER_FILES", [tmp_path])
     return tmp_path / "listing"
 
 
 def test_whole_cards_keep_their_numbers(listing, monkeypatch):
-    assert gpus.gpus_here() == {"0": 16, "1": 32}
+    assert machine.gpus_here() == {"0": 16, "1": 32}
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
-    assert gpus.gpus_here() == {"1": 32}
+    assert machine.gpus_here() == {"1": 32}
 
 
 def test_every_mig_instance_is_a_gpu(listing, monkeypatch):
     listing.write_text(LISTING)
-    assert gpus.gpus_here() == {"MIG-big": 20, "MIG-small": 5, "GPU-bb": 40}
+    assert machine.gpus_here() == {"MIG-big": 20, "MIG-small": 5, "GPU-bb": 40}
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-small,MIG-big")
-    assert gpus.gpus_here() == {"MIG-small": 5, "MIG-big": 20}
+    assert machine.gpus_here() == {"MIG-small": 5, "MIG-big": 20}
 
 
 def test_a_driver_that_is_too_old_is_named_with_a_way_out_that_works(listing, monkeypatch):
     monkeypatch.setenv("OLD_DRIVER", "1")
     with pytest.raises(DaermError, match=r"too old \(found version 11040\).*set CUDA_VISIBLE_DEVICES to nothing"):
-        gpus.gpus_here()
+        machine.gpus_here()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert gpus.gpus_here() == {}
+    assert machine.gpus_here() == {}

@@ -13,16 +13,11 @@ from helpers import children_of, is_alive, wait_for
 
 from domainbed_daerm import DaermError
 from domainbed_daerm.launchers import slurm
-from domainbed_daerm.launchers.attempt import Attempt
-from domainbed_daerm.launchers.cards import Cards
-from domainbed_daerm.launchers.commands import Command
-from domainbed_daerm.launchers.failures import last_error
-from domainbed_daerm.launchers.machine import slots_for
-from domainbed_daerm.launchers.needs import Needs
-from domainbed_daerm.launchers.slurm_arrays import split_into_arrays
-from domainbed_daerm.launchers.slurm_config import SlurmConfig
+from domainbed_daerm.launchers.commands import Attempt, Command, Needs, last_error
+from domainbed_daerm.launchers.machine import Cards, slots_for
+from domainbed_daerm.launchers.slurm import SlurmConfig, split_into_arrays
 from domainbed_daerm.launchers.slurm_task import SlurmTask
-from domainbed_daerm.plugin.sizing import sized_commands
+from domainbed_daerm.plugin.sweeps import sized_commands
 
 GIB = 2**30
 # A test runner in the background passes on an ignored SIGINT.
@@ -322,7 +317,7 @@ def test_a_job_that_runs_out_of_memory_on_a_shared_card_is_retried_alone(tmp_pat
     others = "touch ../$$.here; sleep 0.5; n=$(ls ../*.here | wc -l); sleep 0.3; rm ../$$.here; echo $n >> seen"
     jobs = [script(tmp_path / "a", f"{others}; [ $n = 1 ] || {{ echo CUDA out of memory; exit 1; }}; touch done")]
     jobs += [script(tmp_path / name, f"{others}; touch done") for name in "bc"]
-    on_a_card = "from domainbed_daerm.launchers import scheduler_process as s\ns.gpus_here = lambda: {'0': 1}\ns.main()"
+    on_a_card = "from domainbed_daerm.launchers import scheduler as s\ns.gpus_here = lambda: {'0': 1}\ns.main()"
     request = json.dumps({"jobs": [{"line": job.line} for job in jobs], "import_path": sys.path, "parent": os.getpid()})
     subprocess.run([sys.executable, "-c", on_a_card], input=request, text=True, env={**os.environ, "DAERM_JOBS": "2"})
     assert all(job.is_done() for job in jobs) and (tmp_path / "a/seen").read_text().split() == ["2", "1"]

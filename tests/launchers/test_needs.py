@@ -8,9 +8,8 @@ import pytest
 from helpers import flipping_domains, save_npz
 
 from domainbed_daerm.cli import build_parser
-from domainbed_daerm.launchers.needs import GIB
-from domainbed_daerm.launchers.waves import in_two_waves
-from domainbed_daerm.plugin.sizing import sized_commands
+from domainbed_daerm.launchers.commands import GIB, in_two_waves
+from domainbed_daerm.plugin.sweeps import sized_commands
 from domainbed_daerm.settings.job import Job
 from domainbed_daerm.training.comparison import Comparison
 from domainbed_daerm.training.holding_out import Plan

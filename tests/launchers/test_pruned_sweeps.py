@@ -18,10 +18,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, TINY, flipping_domains, records_of, save_npz
 
-from domainbed_daerm.launchers import launching, parallel, slurm, slurm_cluster
-from domainbed_daerm.launchers.attempt import Attempt
-from domainbed_daerm.launchers.commands import Command
-from domainbed_daerm.launchers.failures import JobsFailed
+from domainbed_daerm.launchers import launching, slurm
+from domainbed_daerm.launchers.commands import Attempt, Command, JobsFailed
 from domainbed_daerm.plugin import datasets as our_datasets
 from domainbed_daerm.report import plots
 from domainbed_daerm.storage import catalog
@@ -88,7 +86,7 @@ def curves(domainbed, monkeypatch):
     """Jobs on Debug28, which has three domains, with the 5,001 steps of DomainBed's image datasets."""
     monkeypatch.setattr(domainbed.datasets.Debug28, "CHECKPOINT_FREQ", 300)
     stand_in = KnownCurves()
-    monkeypatch.setattr(parallel, "launch", stand_in)
+    monkeypatch.setattr(launching, "launch_here", stand_in)
     return stand_in
 
 
@@ -225,7 +223,7 @@ def test_a_job_that_an_earlier_launch_still_runs_is_waited_for(sweep, curves, mo
         has_begun.wait()
         curves(jobs[1:])
 
-    monkeypatch.setattr(parallel, "launch", launch)
+    monkeypatch.setattr(launching, "launch_here", launch)
     sweep(flags="--n_hparams 5")
     assert WINNERS.items() <= seen_by_collect_results().items()
 
@@ -318,7 +316,7 @@ def test_slurm_waits_for_each_round_before_it_submits_the_next(sweep, curves, tm
     queue = []
     slurm_task = slurm.SlurmTask
     monkeypatch.setattr(slurm, "SlurmTask", lambda lines, *rest: queue.extend(lines) or slurm_task(lines, *rest))
-    monkeypatch.setattr(slurm_cluster, "wait_for", lambda _: curves([Command(line) for line in queue]))
+    monkeypatch.setattr(slurm, "wait_for", lambda _: curves([Command(line) for line in queue]))
     sweep(flags="--command_launcher slurm")
     assert len(queue) == 75 and seen_by_collect_results() == WINNERS
 
@@ -349,7 +347,7 @@ def test_real_winners_have_the_records_of_the_full_sweep_and_probes_their_beginn
                     patch.setattr(sys, name, value)
                 runpy.run_module(job.call[0], run_name="__main__", alter_sys=True)
 
-    monkeypatch.setattr(parallel, "launch", in_this_process)
+    monkeypatch.setattr(launching, "launch_here", in_this_process)
     hparams = json.dumps({name: value for name, value in TINY.items() if name != "lr"})
     flags = f"--datasets Flips --algorithms DAERM --n_hparams 4 --single_test_envs --hparams '{hparams}'"
     sweep(flags=flags)

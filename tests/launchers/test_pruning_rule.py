@@ -11,10 +11,18 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from domainbed_daerm.launchers.pruning.halving import SELECTIONS, Findings, Halving, SweepJob, best_score
-from domainbed_daerm.launchers.pruning.rule import rounds_for, survivors
-from domainbed_daerm.launchers.pruning.schedule import Schedule, schedule_of
-from domainbed_daerm.plugin.sizing import resolved_hparams
+from domainbed_daerm.launchers.halving import (
+    SELECTIONS,
+    Findings,
+    Halving,
+    Schedule,
+    SweepJob,
+    best_score,
+    rounds_for,
+    schedule_of,
+    survivors,
+)
+from domainbed_daerm.plugin.sweeps import resolved_hparams
 from domainbed_daerm.variants.erm import WeightAverage
 
 PACS = Schedule(5001, 300)

@@ -9,7 +9,7 @@ from helpers import ALGORITHMS, DEVICE, TINY, UNMENDED, Operations, assert_same_
 
 from domainbed_daerm import DAERM, DaermError, DAERMPlus, coral_penalty, mmd_penalty
 from domainbed_daerm.algorithm.steps import draw_step, label_loss
-from domainbed_daerm.data.feeding.support import Support
+from domainbed_daerm.data.feed import Support
 from domainbed_daerm.variants.erm import WeightAverage
 
 BATCHES = [domain.tensors for domain in flipping_domains([0, 1, 0], size=24)]

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from domainbed_daerm import ERM, DaermError, DAMatch, load
-from domainbed_daerm.data.feeding.support import Support
+from domainbed_daerm.data.feed import Support
 from domainbed_daerm.data.inputs import TensorInputs
 from domainbed_daerm.data.splits import holdout
 from domainbed_daerm.evaluation.consistency import HeldOut, consistency

@@ -11,10 +11,10 @@ from helpers import ROOT, TINY, assert_same_tensors, code_blocks, flipping_domai
 from torch import nn
 
 from domainbed_daerm import DAERM, ERM, DAMatch, load, register_algorithm
-from domainbed_daerm.algorithm.registry import find_algorithm
 from domainbed_daerm.core.unpickling import read_torch_file
-from domainbed_daerm.storage.upgrades.states import upgrade_state
-from domainbed_daerm.training.run_folder import RunFolder
+from domainbed_daerm.storage.upgrades import upgrade_state
+from domainbed_daerm.training.runs import RunFolder
+from domainbed_daerm.variants.registry import find_algorithm
 
 DOMAINS = flipping_domains([0, 0, 1, 0], size=300)
 BATCHES = [(x[:16], y[:16]) for x, y in (domain.tensors for domain in DOMAINS[1:])]

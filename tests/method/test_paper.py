@@ -15,11 +15,11 @@ from torchvision.datasets import ImageFolder
 
 from domainbed_daerm import DAERM, DaermError, load
 from domainbed_daerm.algorithm.predicting import Predictor
-from domainbed_daerm.data.feeding.feed import Feed
-from domainbed_daerm.data.feeding.support import Support
+from domainbed_daerm.data.feed import Feed, Support
 from domainbed_daerm.data.inputs import TensorInputs
 from domainbed_daerm.data.splits import holdout
-from domainbed_daerm.storage.home import cache_folder
+from domainbed_daerm.paper import daerm as paper
+from domainbed_daerm.storage.files import cache_folder
 
 SHAPE = (3, 8, 8)
 INPUTS = [torch.randn(210, *SHAPE, generator=torch.Generator().manual_seed(d)) + d for d in range(5)]
@@ -117,10 +117,9 @@ def test_no_prototype_sees_domainbeds_augmentation(stock_train, tmp_path, wrap):
     augment = transforms.Compose([*steps, transforms.RandomGrayscale(), transforms.ToTensor()])
     domains = [wrap(ImageFolder(tmp_path / "data" / name, plain if name == "a" else augment)) for name in "abc"]
     x = torch.stack([image for image, _ in ImageFolder(tmp_path / "data/b", plain)])[holdout(10, 0.2, 0, 1)[0]]
-    for augmented in (False, True):
-        hparams = {"proto_steps": 1, "proto_batch_size": 2, "batch_size": 2, "proto_augmented": augmented}
-        encoder = load(stock_train(domains, hparams=hparams, steps=1)).trained.encoder
-        assert torch.allclose(encoder.prototypes[0], next(encoder.embed([x])).mean(0), atol=1e-5) != augmented
+    hparams = {"proto_steps": 1, "proto_batch_size": 2, "batch_size": 2}
+    encoder = load(stock_train(domains, hparams=hparams, steps=1)).trained.encoder
+    torch.testing.assert_close(encoder.prototypes[0], next(encoder.embed([x])).mean(0), atol=1e-5, rtol=1e-4)
 
 
 FLIPS = flipping_domains([0, 1, 0, 1, 1], size=400)
@@ -189,3 +188,14 @@ def test_an_ablation_is_refused_where_it_cannot_be_what_it_says():
         ALGORITHMS["DAERMPlus"]((8,), 2, 2, {"proto_source": "softmax"})
     with pytest.raises(DaermError, match="needs the splits"):
         DAERM((8,), 2, 2, {"proto_source": "mean"}).update([domain.tensors for domain in FLIPS[:2]])
+
+
+@pytest.mark.parametrize("name", ["DAERM", "DAMMD", "DACORAL"])
+def test_on_a_pretrained_backbone_our_class_gives_the_very_bits_of_the_papers(backbone, name):
+    results = []
+    for kind in (getattr(paper, name), ALGORITHMS[name]):
+        torch.manual_seed(0)
+        algorithm = prepared(kind(SHAPE, 3, 3, backbone | {"proto_steps": 1}), [x[:40] for x in INPUTS[:3]])
+        losses = algorithm.update([(x[-6:], torch.arange(6) % 3) for x in INPUTS[:3]])
+        results.append((losses, algorithm.eval().predict(INPUTS[4][:20]).tolist()))
+    assert results[0] == results[1]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from domainbed_daerm import DaermError
 from domainbed_daerm.algorithm.predicting import Prototype
-from domainbed_daerm.data.feeding.feed import Feed
+from domainbed_daerm.data.feed import Feed
 from domainbed_daerm.data.inputs import TensorInputs
 from domainbed_daerm.paper.daerm import draw_episode, prototypical_loss
 from domainbed_daerm.settings.declared import Settings

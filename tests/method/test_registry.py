@@ -12,10 +12,10 @@ from helpers import TINY, code_blocks, flipping_domains, records_of, save_npz
 
 import domainbed_daerm
 from domainbed_daerm import DAERM, DaermError, DAERMPlus, Setting, load, register_algorithm
-from domainbed_daerm.algorithm import registry
 from domainbed_daerm.core import extensions
 from domainbed_daerm.core.unpickling import read_torch_file
-from domainbed_daerm.storage.home import cache_folder
+from domainbed_daerm.storage.files import cache_folder
+from domainbed_daerm.variants import registry
 
 DOMAINS = flipping_domains([0, 1, 0, 1])
 EXAMPLE = code_blocks("docs/extending.md")[0]

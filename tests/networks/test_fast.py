@@ -17,10 +17,9 @@ from torch.utils._pytree import tree_leaves
 
 from domainbed_daerm import DaermError
 from domainbed_daerm.core.seeding import seeded
+from domainbed_daerm.networks import fast, graphs
 from domainbed_daerm.networks.backbones import without_weights
-from domainbed_daerm.networks.fast import cuda_graphs, recorder, replay
-from domainbed_daerm.networks.fast import forward as fast
-from domainbed_daerm.networks.fast.folding import foldable_pairs
+from domainbed_daerm.networks.fast import foldable_pairs
 
 pytestmark = pytest.mark.filterwarnings("error:`fast` goes on")
 
@@ -54,12 +53,12 @@ class Graph(TorchDispatchMode):
 
 
 @pytest.fixture
-def graphs(monkeypatch):
-    monkeypatch.setattr(cuda_graphs, "can_capture", lambda device: True)
-    monkeypatch.setattr(cuda_graphs, "capture", lambda stages: [Graph(stage) for stage in stages])
-    monkeypatch.setattr(recorder, "PATIENCE", 0)
+def replaying(monkeypatch):
+    monkeypatch.setattr(graphs, "can_capture", lambda device: True)
+    monkeypatch.setattr(graphs, "capture", lambda stages: [Graph(stage) for stage in stages])
+    monkeypatch.setattr(graphs, "PATIENCE", 0)
     monkeypatch.setattr(Graph, "replayed", 0)
-    monkeypatch.setattr(replay, "_graphs", [])  # so that the end of an earlier test's network drops no graph here
+    monkeypatch.setattr(graphs, "_graphs", [])  # so that the end of an earlier test's network drops no graph here
 
 
 def small(frozen=False):
@@ -218,14 +217,14 @@ TRAPS = [
 
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("use", TRAPS)
-def test_the_guard_holds_against_each_trap(graphs, use, frozen):
+def test_the_guard_holds_against_each_trap(replaying, use, frozen):
     assert_alike(small(frozen), use)
     assert Graph.replayed > 2  # the first two only check the recording
 
 
-def test_without_the_guard_the_stand_in_goes_wrong_as_a_graph_would(graphs, monkeypatch):
-    monkeypatch.setattr(replay.Recording, "is_free", True)
-    monkeypatch.setattr(replay.Recording, "recomputed_gradients", lambda self, x, up: self.replayed_gradients(up))
+def test_without_the_guard_the_stand_in_goes_wrong_as_a_graph_would(replaying, monkeypatch):
+    monkeypatch.setattr(graphs.Recording, "is_free", True)
+    monkeypatch.setattr(graphs.Recording, "recomputed_gradients", lambda self, x, up: self.replayed_gradients(up))
     with pytest.raises(AssertionError, match="grad"):
         assert_alike(small(), overlapping)
 
@@ -236,7 +235,7 @@ class ReadingBack(nn.Module):
 
 
 @pytest.mark.parametrize("fault", ["cannot be captured", "random numbers", "differs"])
-def test_a_recording_that_fails_or_differs_warns_and_goes_on_eagerly(graphs, monkeypatch, fault):
+def test_a_recording_that_fails_or_differs_warns_and_goes_on_eagerly(replaying, monkeypatch, fault):
     network = small().append(
         {"cannot be captured": ReadingBack(), "random numbers": nn.Dropout()}.get(fault, nn.Tanh())
     )
@@ -266,7 +265,7 @@ class Gambling(nn.Module):
 
 
 @pytest.mark.parametrize("source", ["torch", "python", "numpy", "own"])
-def test_a_network_that_draws_on_the_host_takes_the_branches_that_it_would_without_fast(graphs, source):
+def test_a_network_that_draws_on_the_host_takes_the_branches_that_it_would_without_fast(replaying, source):
     with pytest.warns(UserWarning, match="random numbers"):
         assert_alike(
             small(frozen=True).append(Gambling(source)),
@@ -275,7 +274,7 @@ def test_a_network_that_draws_on_the_host_takes_the_branches_that_it_would_witho
     assert Graph.replayed == 0
 
 
-def test_a_change_of_mode_before_a_recomputation_is_refused(graphs):
+def test_a_change_of_mode_before_a_recomputation_is_refused(replaying):
     network = fast.accelerate(small(), False)
     output = network(inputs()).sum()
     network.eval()
@@ -284,17 +283,17 @@ def test_a_change_of_mode_before_a_recomputation_is_refused(graphs):
 
 
 @pytest.mark.parametrize("cause", ["a failed check", "a release", "a dropped network"])
-def test_no_graph_is_replayed_once_another_has_been_freed(graphs, monkeypatch, cause):
+def test_no_graph_is_replayed_once_another_has_been_freed(replaying, monkeypatch, cause):
     """On a GPU, freeing one frees a workspace that all the earlier ones use."""
     made = []
-    capture = cuda_graphs.capture
+    capture = graphs.capture
 
     def noting(stages):
         captured = capture(stages)
         made.extend(map(weakref.ref, captured))
         return captured
 
-    monkeypatch.setattr(cuda_graphs, "capture", noting)
+    monkeypatch.setattr(graphs, "capture", noting)
 
     def use(net):
         others = [fast.accelerate(small(), False)]
@@ -322,8 +321,8 @@ def test_no_graph_is_replayed_once_another_has_been_freed(graphs, monkeypatch, c
     assert fast.is_replayed(network)
 
 
-def test_the_short_last_batches_of_a_pacs_job_are_never_recorded(graphs, monkeypatch):
-    monkeypatch.setattr(recorder, "PATIENCE", 16)
+def test_the_short_last_batches_of_a_pacs_job_are_never_recorded(replaying, monkeypatch):
+    monkeypatch.setattr(graphs, "PATIENCE", 16)
     network = fast.accelerate(nn.Flatten(), False)
     for _ in range(18):
         for images in (1639, 1876, 1336, 3144, 409, 468, 334, 785):
@@ -351,7 +350,7 @@ def test_a_processor_computes_in_bfloat16_only_if_it_has_the_instructions(monkey
         assert seen == [torch.bfloat16 if expected else torch.float32]
 
 
-def test_a_step_has_few_operations_outside_the_graphs_and_damatch_adds_few(graphs):
+def test_a_step_has_few_operations_outside_the_graphs_and_damatch_adds_few(replaying):
     """One for each of ResNet-18's 62 parameters, anywhere in a step, would be too many."""
     hparams = {"backbone": "resnet18", "fast": True, "bottleneck_dim": 8}
     minibatches = [(inputs(2), torch.arange(2)) for _ in range(2)]
@@ -377,8 +376,8 @@ class OnACard(torch.Tensor):
 def test_a_replay_in_bfloat16_gives_the_very_bits_of_an_eager_call(request, monkeypatch, frozen):
     """A resumed run starts eagerly where an unbroken one replays. With a GPU, these are the real graphs."""
     if DEVICE.type == "cpu":
-        request.getfixturevalue("graphs")
-    monkeypatch.setattr(recorder, "PATIENCE", 1)
+        request.getfixturevalue("replaying")
+    monkeypatch.setattr(graphs, "PATIENCE", 1)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     network = fast.accelerate(with_statistics(timm.create_model("test_resnet")).train(not frozen).to(DEVICE), True)
     x = torch.randn(4, 3, 32, 32).to(DEVICE)
@@ -400,18 +399,18 @@ def test_a_capture_does_not_double_the_reserved_memory():
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     peaks = []
-    for _ in range(recorder.PATIENCE + 2):
+    for _ in range(graphs.PATIENCE + 2):
         network(x).sum().backward()
         peaks.append(torch.cuda.max_memory_reserved())
     assert fast.is_replayed(network)
-    assert peaks[-1] < 1.75 * peaks[recorder.PATIENCE - 1]
+    assert peaks[-1] < 1.75 * peaks[graphs.PATIENCE - 1]
 
 
 def test_steps_on_this_device_in_either_precision_follow_plain_ones():
     """With a GPU, this is the test of the real graphs."""
 
     def use(net):
-        for _ in range(recorder.PATIENCE + 3):
+        for _ in range(graphs.PATIENCE + 3):
             net.zero_grad()
             output = net(inputs(device=DEVICE))
             output.square().sum().backward()
@@ -425,7 +424,7 @@ def test_steps_on_this_device_in_either_precision_follow_plain_ones():
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_every_algorithm_of_domainbed_gets_the_same_gradients(domainbed, graphs, monkeypatch, frozen):
+def test_every_algorithm_of_domainbed_gets_the_same_gradients(domainbed, replaying, monkeypatch, frozen):
     """In double precision, and past the steps at which some change their ways."""
     monkeypatch.setattr(torch.Tensor, "cuda", lambda self, *args: self)  # TRM and others call it
     monkeypatch.setattr(nn.Module, "cuda", lambda self, *args: self)

@@ -15,7 +15,7 @@ from domainbed_daerm import load
 from domainbed_daerm.core.unpickling import read_torch_file
 from domainbed_daerm.data.splits import holdout
 from domainbed_daerm.plugin.loaders import Batches, stored_domain
-from domainbed_daerm.storage.home import cache_folder
+from domainbed_daerm.storage.files import cache_folder
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from helpers import assert_same_tensors, flipping_domains, records_of, save_npz
 
 from domainbed_daerm.core.unpickling import read_torch_file
 from domainbed_daerm.plugin import bridge
-from domainbed_daerm.plugin.gathering import Gatherer, gatherer_for
+from domainbed_daerm.plugin.splits import Gatherer, gatherer_for
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from domainbed_daerm.algorithm import steps
 from domainbed_daerm.algorithm.predicting import Predictor
 from domainbed_daerm.core.unpickling import read_torch_file
 from domainbed_daerm.plugin import bridge
-from domainbed_daerm.storage.home import cache_folder
+from domainbed_daerm.storage.files import cache_folder
 from domainbed_daerm.variants.erm import WeightAverage
 
 NAMES = ADAPTIVE

@@ -18,11 +18,10 @@ from matplotlib.colors import to_rgba
 from domainbed_daerm import DaermError
 from domainbed_daerm.report import plots
 from domainbed_daerm.report.contents import build
-from domainbed_daerm.report.records import read_run
-from domainbed_daerm.report.rendering import render
-from domainbed_daerm.report.selection import METHODS, select
-from domainbed_daerm.report.statistics import Gain, differences
+from domainbed_daerm.report.runs import read_run
+from domainbed_daerm.report.selection import METHODS, Gain, differences, select
 from domainbed_daerm.report.sweep import read_sweep
+from domainbed_daerm.report.tables import render
 
 STOCK = {
     "training-domain": "IIDAccuracySelectionMethod",

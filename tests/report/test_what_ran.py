@@ -10,7 +10,7 @@ import pytest
 import scipy.stats
 
 from domainbed_daerm.report import plots
-from domainbed_daerm.report.relevance import STOCK_SETTINGS
+from domainbed_daerm.report.rows import STOCK_SETTINGS
 from domainbed_daerm.report.selection import TRAINING_DOMAIN, select
 from domainbed_daerm.report.sweep import read_sweep
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 from helpers import wait_for
 
-from domainbed_daerm.storage import fingerprints
+from domainbed_daerm.storage import cache
 from domainbed_daerm.storage.cache import cached
-from domainbed_daerm.storage.home import cache_folder
+from domainbed_daerm.storage.files import cache_folder
 
 KEY = "ab" * 32
 FORK = multiprocessing.get_context("fork")
@@ -88,11 +88,11 @@ def test_list_and_clear(daerm, tmp_path):
 
 
 def test_a_remembered_digest_ends_when_a_file_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(fingerprints, "_SETTLED_NS", 0)
+    monkeypatch.setattr(cache, "_SETTLED_NS", 0)
     file, reads = tmp_path / "a", []
 
     def digest():
-        return fingerprints.files_digest([str(file)], lambda path: reads.append(path) or Path(path).read_bytes(), "")
+        return cache.files_digest([str(file)], lambda path: reads.append(path) or Path(path).read_bytes(), "")
 
     file.write_text("one")
     first, stat = digest(), file.stat()

@@ -19,9 +19,9 @@ from domainbed_daerm.data.readers.arrays import read_arrays
 from domainbed_daerm.settings.declared import Settings
 from domainbed_daerm.settings.reading import Reading
 from domainbed_daerm.storage import catalog, tensors
-from domainbed_daerm.storage.home import home
+from domainbed_daerm.storage.files import home
 from domainbed_daerm.storage.pruning import ledgers_in
-from domainbed_daerm.storage.upgrades.settings import BEFORE_DECLARED
+from domainbed_daerm.storage.upgrades import BEFORE_DECLARED
 
 V1, V2 = ROOT / "tests/fixtures/v1", ROOT / "tests/fixtures/v2"
 V3 = ROOT / "tests/fixtures/v3"

@@ -17,7 +17,7 @@ from helpers import ROOT, records_of
 from PIL import Image
 
 from domainbed_daerm import load
-from domainbed_daerm.storage.home import cache_folder
+from domainbed_daerm.storage.files import cache_folder
 
 RELEASED = ROOT / "tests/fixtures/4f3b682"
 NEW_SITE = sorted((RELEASED / "images/c").rglob("*.png"))

@@ -16,7 +16,7 @@ from helpers import ROOT, TINY, assert_same_tensors, image_tree
 from PIL import Image
 
 from domainbed_daerm import DaermError, fit, load
-from domainbed_daerm.data.labels import labels_of
+from domainbed_daerm.data.dataset import labels_of
 
 QUICK = {"steps": 12, "hparams": TINY, "quiet": True, "device": "cpu"}
 FLAGS = ["--steps", 12, "--hparams", TINY, "--device", "cpu", "--algorithm", "DAMatch"]
@@ -88,14 +88,14 @@ def test_a_dataframe_gives_the_model_of_its_csv(daerm, tmp_path):
     np.testing.assert_array_equal(trained.predict_proba(frame)[is_east], expected)
     np.testing.assert_array_equal(trained.predict_proba(east.to_numpy()[:, :5]), expected)
     np.testing.assert_array_equal(trained.predict_proba(trained.preprocess(east)), expected)
-    with pytest.raises(DaermError, match=r"(?s)looks like an id.*drop=..."):
+    with pytest.raises(DaermError, match=r"(?s)looks like an id.*drop='id'"):
         fit(frame, "kind", "site", **QUICK)
 
 
 def test_images_leave_no_file_behind_and_are_predicted_in_every_form(tmp_path, monkeypatch):
     paths = [path for path, _, _ in image_tree(tmp_path / "data")]
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr("domainbed_daerm.storage.fingerprints._SETTLED_NS", 0)
+    monkeypatch.setattr("domainbed_daerm.storage.cache._SETTLED_NS", 0)
     monkeypatch.chdir(tmp_path)
     hparams = {"batch_size": 2, "proto_steps": 1, "proto_batch_size": 4, "fast": True}
     model = fit("data", steps=1, hparams=hparams, quiet=True, workers=0, device="cpu")

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from domainbed_daerm import DaermError
 from domainbed_daerm.core.unpickling import read_torch_file
-from domainbed_daerm.data.feeding.feed import Feed
-from domainbed_daerm.data.readers.text import read_config
+from domainbed_daerm.data.feed import Feed
+from domainbed_daerm.data.text import read_config
 from domainbed_daerm.settings.job import Job
 from domainbed_daerm.storage.tensors import read_tensors
 from domainbed_daerm.training import loop, runs
@@ -54,8 +54,8 @@ def test_both_drivers_reach_the_same_weights(stock_train, domainbed, data, tmp_p
         ours.append(run.algorithm)
         return to_the_end(run)
 
-    def their_batch(feed, sampler, step):
-        plan, arrays = draw(feed, sampler, step)
+    def their_batch(feed, sampler, ranks, step):
+        plan, arrays = draw(feed, sampler, ranks, step)
         if feed.labels:
             arrays["x"], arrays["labels"] = (torch.cat(column).cpu() for column in zip(*seen[step][1]))
         return plan, arrays

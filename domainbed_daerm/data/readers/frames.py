@@ -1,4 +1,4 @@
-"""A table of features as a dataset, or as the inputs of a model that was trained on such a table."""
+"""From a `Table` to a dataset of features, or to the listing of the images that it names."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -11,14 +11,17 @@ from torch import Tensor
 from ...core.errors import DaermError, option, warn
 from ...core.progress import progress
 from ...settings.reading import Reading, na_values_of
-from ..checks.columns import Rows, column_problem, problems_in_words, refuse_id_as, target_problem
+from ..column_checks import Rows, column_problem, problems_in_words, refuse_id_as, target_problem
 from ..columns import Columns
-from ..domains import Dataset, domains_of
+from ..dataset import Dataset, domains_of
 from ..inputs import TensorInputs
 from .arrays import VECTOR_CHECKPOINT_FREQ, VECTOR_STEPS
-from .cells import Cells, Feature, Origin, as_name, numbered_column
-from .roles import feature_places, refuse_repeated
+from .cells import Cells, Feature, Origin, as_name, numbered_column, texts_of
+from .listing import LABEL_SEPARATOR, Listing, domains_by_image_folder, refuse_renumbered
+from .roles import column_key, feature_places, refuse_repeated
 from .tables import Table
+
+# A table of features as a dataset, or as the inputs of a model that was trained on such a table.
 
 _BLOCK = 2000  # Rows are put together this many at a time, which stay in the processor's cache.
 _USUAL_CLASS_SIZE = 10  # Beside classes of this many rows, one of a single row is likely a slip of the pen.
@@ -202,3 +205,52 @@ def _as_rows(
             )
         rows[own_rows] = block.T
     return torch.from_numpy(rows)
+
+
+# A table with a column of paths, as a listing of images.
+
+
+def listing_of(table: Table, reading: Reading) -> Listing:
+    """The labelled images of a manifest or list that has been `located`."""
+
+    def names_of(role: str) -> list[str]:
+        names, numbers = numbered_column(table.roles[role], role, table.origin, reading)
+        return np.array(names, dtype=object)[numbers].tolist()
+
+    listing = Listing(paths=table.roles["path"].tolist(), labels=names_of("label"))
+    listing.has_sets = "labels" in reading.named_columns() or column_key(str(table.roles["label"].name)) == "labels"
+    if listing.has_sets:
+        _refuse_empty_sets(table)
+    listing.domains = names_of("domain") if "domain" in table.roles else domains_by_image_folder(listing)
+    if "subject" in table.roles:
+        listing.subjects = numbered_column(table.roles["subject"], "subject", table.origin, reading)[1].tolist()
+    if table.splits is not None:
+        listing.splits = table.splits.tolist()
+    if table.is_list:
+        refuse_renumbered(listing)
+    _refuse_repeats(listing, table)
+    return listing
+
+
+def _refuse_empty_sets(table: Table) -> None:
+    for row, cell in enumerate(texts_of(table.roles["label"])):
+        if not cell.strip(f"{LABEL_SEPARATOR} "):
+            raise DaermError(f"{table.origin.where(row)} has no label. Fill it in, or remove the row.")
+
+
+def _refuse_repeats(listing: Listing, table: Table) -> None:
+    """With fixed splits an image may serve several domains or labels, if it stays on one side of the split."""
+    if len(set(listing.paths)) == len(listing.paths):
+        return
+    where = table.origin.where
+    first_row_of: dict[str, int] = {}
+    seen = set()
+    for row, (path, label, domain) in enumerate(zip(listing.paths, listing.labels, listing.domains)):
+        first = first_row_of.setdefault(path, row)
+        is_in_same_split = bool(listing.splits) and listing.splits[row] == listing.splits[first]
+        if (path, label, domain) in seen or (row != first and not is_in_same_split):
+            raise DaermError(
+                f"{where(row)} repeats the image of {where(first)}, so it could be both trained on and scored. "
+                "Keep one row. For several labels, name the column `labels` and join them with '|'."
+            )
+        seen.add((path, label, domain))

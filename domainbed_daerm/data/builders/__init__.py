@@ -1,1 +1,0 @@
-"""The built-in dataset, and the builders of the benchmarks in the paper."""

@@ -1,1 +1,0 @@
-"""From the inputs of a split to batches on the device."""

@@ -1,1 +1,0 @@
-"""How the setting `fast` runs a backbone."""

@@ -1,1 +1,0 @@
-"""Where pretrained networks come from: timm, transformers, and the checkpoints of training scripts."""

@@ -1,1 +1,0 @@
-"""The one place that brings what earlier releases stored up to date."""
