@@ -12,7 +12,6 @@ from torch import Tensor
 from ..core.ranks import current_ranks
 from ..data.dataset import Domain
 from ..data.feed import Support
-from ..data.inputs import BATCH
 
 # The metrics of one set of predictions, which are tallied a batch at a time.
 
@@ -240,6 +239,9 @@ def score_site(
 
 
 def with_labels(batches: Iterable[Tensor], domain: Domain) -> Iterator[tuple[Tensor, Tensor]]:
-    """Pair the batches of a domain's inputs, which have the usual size, with their labels."""
+    """Pair the batches of a domain's inputs, which come in order and may have any size, with their labels."""
     labels = torch.from_numpy(domain.labels.astype(np.int64))
-    return zip(batches, labels.split(BATCH))
+    start = 0
+    for x in batches:
+        yield x, labels[start : start + len(x)]
+        start += len(x)

@@ -29,7 +29,7 @@ _PREFIX = "DAERM_SLURM_"
 
 @dataclass(frozen=True)
 class SlurmConfig:
-    """What each job asks of the cluster, and how the jobs are queued. docs/sweeps.md lists the options."""
+    """What each job asks of the cluster, and how the jobs are queued. sweeps/slurm.toml explains the options."""
 
     partition: str = ""
     account: str = ""

@@ -202,6 +202,11 @@ def _statistics_of(processor: Any, name: str) -> Statistics:
 
 def _loaded(model_class: Any, config: Any, name: str, **options: bool) -> tuple[Any, Collection[str]]:
     """The model with its published weights, and the names of the tensors that those lack."""
+    from transformers import logging
+
+    # transformers would advise training the tensors that are missing. The caller leaves those out, or stops.
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
     try:
         model, loading = model_class.from_pretrained(
             **_source(name), config=config, output_loading_info=True, **options
@@ -211,6 +216,8 @@ def _loaded(model_class: Any, config: Any, name: str, **options: bool) -> tuple[
             f"Cannot load the weights of backbone={name!r} ({cause_of(error)}). "
             f"Without internet, download the repository elsewhere and use {PREFIX}FOLDER."
         ) from error
+    finally:
+        logging.set_verbosity(verbosity)
     return model, loading["missing_keys"]
 
 

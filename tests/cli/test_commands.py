@@ -1,9 +1,11 @@
+import functools
 import subprocess
 import sys
 
 import pytest
 from helpers import flipping_domains, records_of, save_npz
 
+from domainbed_daerm.cli import demo
 from domainbed_daerm.storage import catalog
 from domainbed_daerm.storage.files import home
 
@@ -21,7 +23,8 @@ def test_help_and_bad_flags_import_nothing_heavy():
         assert result.returncode == code and not imported & {"torch", "numpy", "pandas"}
 
 
-def test_the_demo_prints_what_it_trained(daerm, tmp_path):
+def test_the_demo_prints_what_it_trained(daerm, tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "Job", functools.partial(demo.Job, hparams={"rehearsal_steps": 0}))  # these take minutes
     printed = daerm("demo", "--steps", 2, "--output_dir", tmp_path)
     for name in ("ERM", "DAMatch"):
         runs = [records_of(tmp_path / f"{name}-{angle}") for angle in range(0, 360, 30)]

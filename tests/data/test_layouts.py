@@ -80,7 +80,7 @@ def test_vlcs_has_a_folder_that_repeats_its_splits(tmp_path):
     "where, layout", [("{s}/{c}/batch{odd}", "domain/*/class"), ("{s}/{c}/{p}", "domain/class/split")]
 )
 def test_folders_below_a_class_are_pooled_with_a_hint(tmp_path, where, layout):
-    with pytest.warns(UserWarning, match=f"--layout '{layout}'".replace("*", r"\*")):
+    with pytest.warns(UserWarning, match=f"layout='{layout}'".replace("*", r"\*")):
         assert read(tree(tmp_path, where)) == expected(False)
 
 
@@ -100,7 +100,7 @@ def test_a_class_may_be_called_train(tmp_path, below):
 def test_two_plausible_readings_are_both_shown(tmp_path, where, layout):
     with pytest.raises(DaermError, match="several ways") as refusal:
         read(tree(tmp_path, where))
-    assert "--layout 'domain/class'" in str(refusal.value) and f"--layout '{layout}'" in str(refusal.value)
+    assert "layout='domain/class'" in str(refusal.value) and f"layout='{layout}'" in str(refusal.value)
     assert read(tmp_path, layout=layout) == expected(False)
 
 
@@ -161,7 +161,7 @@ WRONG_TASKS = {
     "'east' and 'west' share 15 of 15": {"pixels": lambda s, c, n: picture(s.replace("west", "east"), c, n)},
     "the train split and the others share 3": {"where": "{s}/{p}/{c}", "pixels": lambda s, c, n: picture(s, c, n % 4)},
     "only the class": {"where": lambda s, c, n: f"{s}/one/{s}{c}", "layout": "domain/class"},
-    "In 'west': The images' values run from 0 to 255": {
+    "In 'west': The images' brightest values are 1 of 255": {
         "pixels": lambda s, c, n: picture(s, c, n)[..., 0].astype("i4" if s == "west" else "u1") | 15,
         "suffix": "tif",
     },

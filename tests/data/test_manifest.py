@@ -57,13 +57,13 @@ def test_untidy_forms_read_alike(tmp_path, form):
         ('path,label,domain\na.png,cat,"x\nb.png,dog,y\n', "quotation marks"),
         ("path,label,label,domain\na.png,cat,dog,x\n", "several columns named 'label'"),
         ("path,label,domain,is_train\na.png,cat,x,maybe\n", "true or false"),
-        ("path,label,domain,split\na.png,cat,x,0\n", "line 2: split is '0'.*--columns split="),
+        ("path,label,domain,split\na.png,cat,x,0\n", "line 2: split is '0'.*columns='split='"),
         ("path,label,domain,data_split\na.png,cat,x,train\nb.png,cat,x,test\nc.png,cat,x,\n", "line 4: split is ''"),
         ("path,label,domain,split,is_train\na.png,cat,x,test,1\n", "disagree"),
         ("path,label,domain,split\na.png,cat,x,train\na.png,cat,y,test\n", "both trained on"),
         ("path,label,domain\na.png,1,x\nb.png,NA,x\nc.png,2,x\nd.png,nan,x\n", "2 rows have no label.*line 3"),
         ("path,label,domain\na.png,cat,x\nb.png,cat,#N/A\n", "1 rows have no domain"),
-        (",filename,y,location\n0,a.png,cat,x\n", "found are 'filename', 'y', 'location'.*--columns"),
+        (",filename,y,location\n0,a.png,cat,x\n", "found are 'filename', 'y', 'location'.*columns="),
     ],
 )
 def test_faults_are_located(tmp_path, text, message):
@@ -124,7 +124,7 @@ def test_other_columns_numbers_and_splits(tmp_path):
 def test_another_encoding_can_be_named(tmp_path):
     (tmp_path / "m.csv").write_bytes("path,label,domain\na.png,птица,x\n".encode("cp1251"))
     assert read_manifest(tmp_path / "m.csv", encoding="cp1251").labels == ["птица"]
-    with pytest.raises(DaermError, match="Unknown --encoding"):
+    with pytest.raises(DaermError, match="Unknown encoding="):
         read_manifest(tmp_path / "m.csv", encoding="klingon")
 
 

@@ -145,15 +145,15 @@ REFUSED = {
     r"1 rows have no label; the first is .*line 6": CLEAN + "1.625,,2515.25,,\n",
     r"several columns named 'dose'": CLEAN.replace("cost", "dose"),
     r"several columns named 'label'": CLEAN.replace("cost", "label"),
-    r"--columns label=NAME": CLEAN.replace("label", "outcome"),
+    r"columns='label=NAME'": CLEAN.replace("label", "outcome"),
     r"a header but no rows": CLEAN.splitlines()[0],
-    r"'patient' looks like an id\.\nTo leave that out, pass --drop patient": table_with(patient=range(100, 200)),
-    r"--drop 'Unnamed: 3'": table_with(**{"": range(100)}),
+    r"'patient' looks like an id\.\nTo leave that out, pass drop='patient'": table_with(patient=range(100, 200)),
+    r"drop='Unnamed: 3'": table_with(**{"": range(100)}),
     r"'name' looks like an id": table_with(name=[f"P{number:x}x" for number in range(100)]),
     r"'day' looks like ids, dates": table_with(day=[f"2024-01-{1 + number % 28:02}" for number in range(100)]),
     r"'stage' looks like a copy of the label": table_with(label=[0, 1, 1] * 30, stage=[0, 1, 2] * 30),
     r"looks continuous.*no regression": table_with(label=np.linspace(0, 1, 100)),
-    r"--columns path=scan": table_with(scan=["a.png", "b.JPG"]),
+    r"columns='path=scan'": table_with(scan=["a.png", "b.JPG"]),
     r"'notes' has 4000 different texts": table_with(notes=[f"w{n}" for n in range(4000)]),
     r"'share' has percentages, but also '45'": table_with(share=["12%", "45", "30%", "0"]),
     r"The label in 'label' has 100 different values in 100 rows": table_with(label=range(100)),
@@ -225,7 +225,7 @@ def test_na_values_empty_all_columns_or_one(tmp_path, suffix):
     frame.to_parquet(tmp_path / "t.parquet")
     dataset = read(tmp_path / f"t{suffix}", na_values="-7,unknown,cost=0")
     np.testing.assert_array_equal(rows_of(dataset), [[0.5, NAN, 0], [NAN, 12.5, 1], [0, NAN, NAN], [1, NAN, NAN]])
-    with pytest.raises(DaermError, match="--na_values names 'age'"):
+    with pytest.raises(DaermError, match="`na_values` names 'age'"):
         read(tmp_path / f"t{suffix}", na_values="age=0")
 
 
@@ -247,7 +247,7 @@ def test_codes_stay_categories_where_parquet_declares_them(tmp_path, source, dec
 
 def test_an_index_that_was_saved_twice_can_be_dropped(tmp_path):
     content = pd.read_csv(io.StringIO(table_with(**{"Unnamed: 0": range(100)}))).to_csv()
-    with pytest.raises(DaermError, match=r"--drop 'Unnamed: 0\.1,Unnamed: 0'"):
+    with pytest.raises(DaermError, match=r"drop='Unnamed: 0\.1,Unnamed: 0'"):
         read(tmp_path / "t.csv", content)
     assert read(tmp_path / "t.csv", drop="Unnamed: 0.1,Unnamed: 0").columns.names == ["x"]
 
@@ -264,7 +264,7 @@ def test_one_message_names_every_leak_and_its_advice_mends_them(tmp_path):
         "marker": (4 * ill + rng.normal(size=400)).round(1),
         "at_one_site": np.where(np.arange(400) % 2, rng.normal(size=400), NAN),
     }
-    with pytest.raises(DaermError, match=r"--drop subtype,interviewed,discharged,visit_id\."):
+    with pytest.raises(DaermError, match=r"drop='subtype,interviewed,discharged,visit_id'\."):
         read(tmp_path / "t.csv", table_with(**columns))
     dataset = read(tmp_path / "t.csv", drop="subtype,interviewed,discharged,visit_id")
     assert dataset.columns.names == ["x", "marker", "at_one_site"]
@@ -309,9 +309,9 @@ def test_sites_of_one_class_each_are_named_with_the_suspect_columns(tmp_path):
 
 
 def test_drop_is_refused_where_it_would_do_nothing(tmp_path):
-    with pytest.raises(DaermError, match="--drop names 'age'"):
+    with pytest.raises(DaermError, match="`drop` names 'age'"):
         read(tmp_path / "t.csv", CLEAN, drop="age")
-    with pytest.raises(DaermError, match="--drop is for a table of features"):
+    with pytest.raises(DaermError, match="`drop` is for a table of features"):
         read(tmp_path / "t.csv", "path,label,domain,age\na.png,dog,a,3\n", drop="age")
 
 
