@@ -12,6 +12,9 @@ launcher=${LAUNCHER:-parallel}
 
 # sweep OUTPUT_DIR [flags]: launch the jobs that have not been launched, then print the tables.
 sweep() {
+    if [ -d "$1" ] && [ "$launcher" != slurm ]; then # DomainBed would not repeat the jobs that an interruption cut short
+        python -m domainbed.scripts.sweep delete_incomplete --command_launcher "$launcher" --output_dir "$@"
+    fi
     python -m domainbed.scripts.sweep launch --command_launcher "$launcher" --output_dir "$@"
     case $launcher in
         parallel | local) python -m domainbed.scripts.collect_results --input_dir "$1" ;;

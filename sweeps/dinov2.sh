@@ -16,34 +16,30 @@ add_features() {
     if [ ! -f "$output/$1.npz" ]; then
         daerm features "$2" --backbone transformers:facebook/dinov2-small --image_size 224 --output "$output/$1.npz"
     fi
-    # Pruning can rank the draws only at an evaluation, so short jobs need frequent ones.
-    daerm dataset add "$1" "$output/$1.npz" --checkpoint_freq 25
+    daerm dataset add "$1" "$output/$1.npz" --checkpoint_freq 50
 }
 
-# pruned_sweep SELECTION FOLDER [flags]: DomainBed's 20 draws and 3 trials, pruned by that selection method.
-pruned_sweep() {
-    DAERM_PRUNE=$1 sweep "$output/$2" \
-        --n_hparams 20 --n_trials 3 --steps 301 --data_dir unused --skip_confirmation \
-        "${@:3}" ${more_flags[@]+"${more_flags[@]}"}
+# rows FOLDER SETTINGS ALGORITHM...: sweep these algorithms on both datasets, in 5 draws and 3 trials.
+rows() {
+    # DomainBed would draw batches of up to 512 for a small network, at several times the cost. 32 is its size for PACS.
+    # No selection method reads the training domains' `in` splits, so only a sample of them is scored.
+    local flags=(
+        --hparams "{\"batch_size\": 32, \"eval_train_points\": 64${2:+, $2}}" --algorithms "${@:3}"
+        --n_hparams 5 --n_trials 3 --steps 301 --data_dir unused --skip_confirmation
+        ${more_flags[@]+"${more_flags[@]}"}
+    )
+    # Leave-one-domain-out selection also holds out each pair of domains. Office-31 would have one left to train on.
+    sweep "$output/pacs/$1" --datasets PACSDINOv2 "${flags[@]}"
+    sweep "$output/office/$1" --datasets OfficeDINOv2 --single_test_envs "${flags[@]}"
 }
 
 add_features PACSDINOv2 "$1"
 add_features OfficeDINOv2 "$2"
 
-# No selection method reads the training domains' `in` splits, so only a sample of them is scored.
-settings='{"eval_train_points": 64}'
-probe_settings='{"eval_train_points": 64, "mlp_depth": 1}'
+rows main '' ERM MMD CORAL DAControl DAERM DAMMD DACORAL DAMatch
+# These two are ERM with other settings. In the same folder, collect_results would pool the three.
+rows probe '"mlp_depth": 1' ERM
+rows calibrated '"weight_average": true, "average_power": 1, "calibrate": "auto"' ERM
 
-for dataset in OfficeDINOv2 PACSDINOv2; do
-    pruned_sweep training-domain main --datasets "$dataset" --single_test_envs --hparams "$settings" \
-        --algorithms ERM MMD CORAL DAERM DAMMD DACORAL DAMatch
-done
-# The probe is ERM with other settings. In the same folder, collect_results would pool the two.
-pruned_sweep training-domain probe --datasets PACSDINOv2 OfficeDINOv2 --single_test_envs --hparams "$probe_settings" \
-    --algorithms ERM
-# This selection also holds out each pair of domains. That is many more jobs, so they get half the steps.
-pruned_sweep leave-one-out leave-one-out --datasets PACSDINOv2 --hparams "$settings" --steps 151 \
-    --algorithms ERM DAERM DAMatch
-
-daerm report "$output/main" "$output/probe"
-daerm report "$output/leave-one-out"
+daerm report "$output"/pacs/*/ --selection leave-one-out
+daerm report "$output"/office/*/ --selection training-domain

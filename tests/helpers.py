@@ -113,9 +113,12 @@ class Operations(TorchDispatchMode):
         return operation(*args, **(kwargs or {}))
 
 
-def code_blocks(page, language="python"):
-    """The examples in this language on a page, whose path starts at the repository's root."""
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
+def code_blocks(page, section=None, language="python"):
+    """The examples in this language on a page, whose path starts at the repository's root, or in one section of it."""
+    text = (ROOT / page).read_text(encoding="utf-8")
+    if section:
+        text = text.split(f"\n## {section}\n")[1].split("\n## ")[0]
+    return re.findall(rf"```{language}\n(.*?)```", text, re.S)
 
 
 def python(*arguments, cwd=None, **environment):

@@ -83,13 +83,12 @@ def test_the_public_surface_is_the_documented_one():
         assert f"`{command}`" in section
 
 
-def test_the_reference_has_every_name_with_its_parameters():
-    page = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
-    assert [name for name in domainbed_daerm.__all__ if not re.search(rf"`{name}[(`]", page)] == []
-    for of_model, name, listed in re.findall(r"`(model\.)?(\w+)\((.*?)\)`", page):
-        if name != "help":
-            parameters = inspect.signature(getattr(Model if of_model else domainbed_daerm, name)).parameters
-            assert re.findall(r"\w+", listed) == [parameter for parameter in parameters if parameter != "self"]
+def test_the_docstring_of_each_public_function_and_method_names_its_parameters():
+    functions = [getattr(domainbed_daerm, name) for name in domainbed_daerm.__all__]
+    functions += [Model.predict_proba, Model.adapt, Model.preprocess, Model.save]
+    for function in filter(inspect.isfunction, functions):
+        parameters = set(inspect.signature(function).parameters) - {"self"}
+        assert parameters <= set(re.findall(r"\w+", function.__doc__)), function
 
 
 def settings_rows(name):
@@ -102,7 +101,7 @@ def settings_rows(name):
     ]
     shown = ["null" if value is None else str(value).lower() for value in defaults]
     varies = len(set(shown)) > 1
-    default = "[varies](#defaults-that-vary)" if varies else shown[0]
+    default = "varies" if varies else shown[0]
     yield f"| `{name}` | {default} | {setting.in_words()} | {setting.meaning} | {setting.source} |"
     if varies:
         yield f"| `{name}` | {' | '.join(shown)} |"

@@ -1,4 +1,4 @@
-"""Runs the examples of the README, of docs/tables.md and of docs/python.md, as a reader would."""
+"""Runs the examples of the README, of docs/data.md and of docs/python.md, as a reader would."""
 
 import numpy as np
 import pytest
@@ -18,21 +18,20 @@ def ill(tmp_path, monkeypatch):
     return stage > 0
 
 
-def names_after(*pages):
+def names_after(examples):
     names = {}
-    for page in pages:
-        for example in code_blocks(page):
-            exec(example.replace("steps=201", "steps=20"), names)
+    for example in examples:
+        exec(example.replace("steps=201", "steps=20"), names)
     return names
 
 
 def test_the_readme_classifies_the_new_site():
-    names = names_after("README.md")
+    names = names_after(code_blocks("README.md"))
     assert (names["labels"] == names["table"].ill[600:]).mean() > 0.85
 
 
 def test_the_examples_run_and_agree(ill):
-    names = names_after("docs/tables.md", "docs/python.md")
+    names = names_after(code_blocks("docs/data.md") + code_blocks("docs/python.md", "Training and predicting"))
     assert (names["labels"] == ill).mean() > 0.9
     assert (names["logits"].argmax(1).numpy() == names["later_labels"]).all()
     assert (names["later_labels"] == ill).mean() > 0.9

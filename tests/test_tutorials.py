@@ -39,7 +39,7 @@ def follow(daerm, tmp_path, monkeypatch):
         return python(*words).stdout
 
     def follow_page(name):
-        commands = "".join(code_blocks(f"docs/{name}", "sh")).replace("\\\n", "")
+        commands = "".join(code_blocks(f"docs/{name}", "Tutorial", "sh")).replace("\\\n", "")
         for usual, smaller in SMALLER.items():
             commands = commands.replace(usual, smaller)
         return "".join(run(line) for line in commands.splitlines())
@@ -49,7 +49,7 @@ def follow(daerm, tmp_path, monkeypatch):
 
 def test_the_tutorial_on_sites_ends_with_right_predictions_and_an_export(follow, tmp_path):
     image_tree(tmp_path / "Office31", domains=("amazon", "dslr", "webcam"), count=15, side=32)
-    printed = follow("tutorial-sites.md")
+    printed = follow("sites.md")
 
     assert "Gain over the baseline" in printed
     assert "Read 30 inputs.\n  1 domain:" in printed  # evaluate names no shape, since the model has its own
@@ -58,14 +58,14 @@ def test_the_tutorial_on_sites_ends_with_right_predictions_and_an_export(follow,
     assert len(rows) == 30
     assert all(row["label"] in row["path"] for row in rows)
     names = {}
-    exec(code_blocks("docs/tutorial-sites.md")[0], names)
+    exec(code_blocks("docs/sites.md")[0], names)
     assert names["label"] == names["path"].parent.name
     assert names["network"](torch.zeros(3, 3, 32, 32)).shape == (3, 2)
 
 
 def test_the_tutorial_on_sweeps_ends_with_a_table_of_every_row(follow, domainbed, tmp_path):
     image_tree(tmp_path / "PACS", count=15, side=32)
-    printed = follow("tutorial-sweep.md")
+    printed = follow("sweeps.md")
 
     assert re.search(r"^DAERM( +\d+\.\d \+/- \d+\.\d){3}", printed, re.M)
     table = (tmp_path / "table.tex").read_text(encoding="utf-8")

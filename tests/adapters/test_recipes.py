@@ -9,8 +9,7 @@ from helpers import TINY, code_blocks, flipping_domains, save_npz
 from domainbed_daerm import Adapter, DaermError, load, register_adapter
 from domainbed_daerm.adapters.base import steps_named
 
-EXAMPLES = code_blocks("docs/adapting.md")
-EXAMPLE = next(example for example in EXAMPLES if "register_adapter" in example)
+EXAMPLE = code_blocks("docs/python.md", "An algorithm of your own")[1]
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,8 @@ from domainbed_daerm.variants.registry import find_algorithm
 
 DOMAINS = flipping_domains([0, 0, 1, 0], size=300)
 BATCHES = [(x[:16], y[:16]) for x, y in (domain.tensors for domain in DOMAINS[1:])]
-EXAMPLES = code_blocks("docs/extending.md")
+USERS_ALGORITHMS = (ROOT / "tests/algorithms/users_algorithms.py").read_text(encoding="utf-8")
+EXAMPLES = [code_blocks("docs/python.md", "An algorithm of your own")[0], USERS_ALGORITHMS]
 
 
 class CosineHead(nn.Linear):
@@ -117,8 +118,8 @@ def test_the_main_optimiser_leaves_the_parameters_of_another_alone():
     assert not torch.equal(algorithm.probe.weight, before["probe.weight"])
 
 
-def test_the_documented_adversary_trains_under_both_drivers_and_resumes(train, stock_train, monkeypatch):
-    exec(next(example for example in EXAMPLES if "class Adversarial" in example), {"__name__": "mine"})
+def test_an_adversary_trains_under_both_drivers_and_resumes(train, stock_train, monkeypatch):
+    exec(USERS_ALGORITHMS, {"__name__": "mine"})
     whole = train("Adversarial", folder="whole")
     save = RunFolder.save
 

@@ -18,7 +18,7 @@ from domainbed_daerm.storage.files import cache_folder
 from domainbed_daerm.variants import registry
 
 DOMAINS = flipping_domains([0, 1, 0, 1])
-EXAMPLE = code_blocks("docs/extending.md")[0]
+EXAMPLE = code_blocks("docs/python.md", "An algorithm of your own")[0]
 
 
 def numbers(run):
