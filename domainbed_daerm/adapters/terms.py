@@ -7,7 +7,8 @@ site's prototype, and its columns or batch norms are matched. Where there is onl
 term is linear in the features that the views' last layers take, so the sum folds back into those layers.
 
 To add a term, put its name at the end of `TERMS` and its matrix at the end of those in `Views.terms`. It starts with
-the weight 0, also in stored models, and `calibrate: auto` then fits it to each dataset.
+the weight 0, also in stored models, and `calibrate: auto` then fits it to each dataset. In its test file, add
+to `NEEDS` a kind of site that loses without it.
 """
 
 import math
@@ -187,7 +188,8 @@ def strengths(weights: Tensor, gates: Tensor) -> Tensor:
     training mix may be subtracted.
     """
     summed = gates @ weights.T
-    return torch.cat([summed[..., :-1].clamp(min=0), summed[..., -1:]], -1)
+    may_be_negative = torch.tensor([term == "training mix" for term in TERMS], device=summed.device)
+    return torch.where(may_be_negative | (summed >= 0), summed, 0)  # `clamp` has no gradient at 0, where a term starts
 
 
 def estimated_mix(logits: Tensor, training_mix: Tensor, worth: int | None = None) -> Tensor:

@@ -17,6 +17,9 @@ Algorithm 2 trains the classifier:
        logits = head(relu(bottleneck(concat(features(x), μ(D)))))                           `AdaptiveNetwork`
 4. For a new domain, compute μ from some unlabelled inputs, and predict with it.            `DAERM.condition`
 
+The loss and its gradient step are ERM's, in `erm.py`. The classes that users import are subclasses of these, in
+`variants/daerm.py`; on a pretrained backbone, their defaults turn all our changes off.
+
 The paper's numbers are the defaults in `settings/declared.py`. Algorithm 1 takes 1000 steps, with a learning rate of
 1e-6 and a weight decay of 1e-5. Its optimiser is Adam, as in the authors' code, unless `optimizer` says SGD. A
 prototype comes from at most 200 inputs. For a test domain the drivers take those from its `out` split and score its

@@ -71,7 +71,7 @@ def test_sites_that_need_a_term_lose_without_it(term):
         terms = views.terms(views.logits)
         return Rehearsal("whole", terms.values(views.features), terms.gates, y, torch.full((len(y),), 1 / len(y)))
 
-    calibrator.weights[1:-1, 0].clamp_(min=0.1)  # a term that is off has no gradient
+    calibrator.weights[1 : TERMS.index("training mix"), 0].clamp_(min=0.1)  # a term that is off has no gradient
     calibrator.fit([rehearsal() for _ in range(30)])
     new_sites = [make_site() for _ in range(30)]
     with_all = np.mean([accuracy(adapted_logits(calibrator, network, x), y) for x, y in new_sites])
@@ -107,6 +107,20 @@ def random_rehearsals(rng):
     return rehearsals
 
 
+def test_a_further_term_leaves_the_others_as_they_are_and_can_grow_from_zero(monkeypatch):
+    weights = -torch.ones(len(TERMS), 3)
+    gates = torch.ones(3)
+    before = strengths(weights, gates)
+    assert before.tolist() == [-3 if term == "training mix" else 0 for term in TERMS]
+
+    monkeypatch.setattr("domainbed_daerm.adapters.terms.TERMS", (*TERMS, "further"))
+    further = torch.zeros(1, 3, requires_grad=True)
+    after = strengths(torch.cat([weights, further]), gates)
+    after.sum().backward()
+    assert torch.equal(after[:-1], before)
+    assert further.grad.tolist() == [[1, 1, 1]]
+
+
 def documented_loss(rehearsals, weights):
     def mean_loss(rehearsal, logits):
         chances = softmax(logits, axis=1)[np.arange(len(logits)), rehearsal.labels.numpy()]
@@ -117,7 +131,7 @@ def documented_loss(rehearsals, weights):
     for share, rehearsal in zip(shares / shares.sum(), rehearsals):
         values = rehearsal.values.double().numpy()
         own_strengths = weights @ rehearsal.gates.numpy()
-        own_strengths[:-1] = np.maximum(own_strengths[:-1], 0)
+        own_strengths = np.where(np.array(TERMS) == "training mix", own_strengths, np.maximum(own_strengths, 0))
         own = mean_loss(rehearsal, values @ own_strengths)
         total += share * (own + 2 * max(own - mean_loss(rehearsal, 0.8 * values[:, :, 0]), 0))
     return total
