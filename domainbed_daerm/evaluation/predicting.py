@@ -125,7 +125,7 @@ class Findings:
         lines = [
             self._inputs(),
             self._distance(),
-            f"Their predicted classes are {self._mix(self.after)}.",
+            f"The inputs' predicted classes are {self._mix(self.after)}.",
             f"Adapting changed {changed:.0%} of those predictions.",
         ]
         return "\n".join(line for line in lines if line)
