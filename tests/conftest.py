@@ -1,3 +1,4 @@
+import contextlib
 import importlib
 import json
 import os
@@ -35,6 +36,20 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setattr(adapter_registry, "_registered", dict(adapter_registry._registered))
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    # Once an earlier test has imported DomainBed, it hears of every algorithm that is registered.
+    imported = sys.modules.get("domainbed.algorithms")
+    with restoring_algorithms(imported, monkeypatch) if imported else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def restoring_algorithms(module, monkeypatch):
+    """Takes the algorithms that a test registers out of DomainBed's `module` again."""
+    names = set(vars(module))
+    monkeypatch.setattr(module, "ALGORITHMS", list(module.ALGORITHMS))
+    yield
+    for name in set(vars(module)) - names:
+        delattr(module, name)
 
 
 @pytest.fixture
@@ -46,11 +61,8 @@ def domainbed(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(CHECKOUT))
     register()
     module = importlib.import_module("domainbed")
-    names = set(vars(module.algorithms))
-    monkeypatch.setattr(module.algorithms, "ALGORITHMS", list(module.algorithms.ALGORITHMS))
-    yield module
-    for name in set(vars(module.algorithms)) - names:
-        delattr(module.algorithms, name)
+    with restoring_algorithms(module.algorithms, monkeypatch):
+        yield module
 
 
 @pytest.fixture
